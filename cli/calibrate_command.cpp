@@ -4,6 +4,7 @@
 
 #include "command.hpp"
 #include "offsim/core/files.hpp"
+#include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/text_table.hpp"
 #include "offsim/profiler/analysis/fit_machine.hpp"
@@ -51,12 +52,11 @@ std::string calibration_text(const Calibration& calibration) {
 void write_machine(const Arguments& arguments, const Machine& machine) {
   if (const auto path = arguments.get(kMachineOutput)) {
     write_file(*path, machine_to_json(machine));
-    print_note(fmt::format("wrote {0}; use it with --machine {0}", *path));
+    print_note(fmt::format("wrote {}; use it with --machine {}", *path, shell_word(*path)));
   }
 }
 
 ExitStatus calibrate_from_trace(const Arguments& arguments, const std::string& path) {
-  if (const auto output = arguments.get(kMachineOutput)) refuse_to_replace(path, *output);
   const recorded::Run run = read_run_input(path);
   const Machine machine = fitted_machine(recorded::Activity(run), arguments.get("--gpu"));
   write_machine(arguments, machine);
@@ -107,13 +107,14 @@ ExitStatus run_calibrate(const Arguments& arguments) {
 }  // namespace
 
 Command calibrate_command() {
-  return {"calibrate",
-          "Measure this GPU, its link and its host, or fit them from a trace",
-          {{kMachineOutput, "Write a machine file, for --machine", Arity::Optional, "FILE"},
-           {"--from", "Fit from a trace or a run file; needs no GPU", Arity::Optional, "TRACE"},
-           {"--gpu", "With --from: the preset for what the trace does not show (default: its GPU's)",
-            Arity::Optional, "NAME"}},
-          run_calibrate};
+  return {
+      "calibrate",
+      "Measure this GPU, its link and its host, or fit them from a trace",
+      {{kMachineOutput, "Write a machine file, for --machine", Arity::Optional, "FILE", FileUse::Output},
+       {"--from", "Fit from a trace or a run file; needs no GPU", Arity::Optional, "TRACE", FileUse::Input},
+       {"--gpu", "With --from: the preset for what the trace does not show (default: its GPU's)",
+        Arity::Optional, "NAME"}},
+      run_calibrate};
 }
 
 }  // namespace offsim::cli

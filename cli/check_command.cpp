@@ -3,9 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include "inputs.hpp"
+#include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/result_text.hpp"
 #include "offsim/schedules/memory_limit.hpp"
+#include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
 
 namespace offsim::cli {
@@ -20,12 +22,15 @@ ExitStatus run_check(const Arguments& arguments) {
   const Machine machine = read_machine(arguments, workload, [] { return preset("ideal"); });
   if (!arguments.has("--steps") &&
       workload.stages[workload.repeated_stage].passes.size() < kPassesThatShowAll) {
+    Arguments longer = arguments;
+    longer.values("--steps") = {std::to_string(kPassesThatShowAll)};
+    if (workload.other_paths) workload = read_workload(longer);
     set_steps(workload, kPassesThatShowAll);
     print_note(fmt::format("checking {} steps, since some hazards need more than one; --steps sets that",
                            kPassesThatShowAll));
   }
   const Program program = lower(workload, with_memory_limit(*arguments.get(kScheduleOption), machine));
-  const std::vector<Hazard> hazards = find_hazards(workload, program);
+  const std::vector<Hazard> hazards = find_hazards_on_any_path(workload, program);
   const std::vector<Counts> passes = count_operations(program).passes;
 
   for (const std::string& note : program.notes) print_note(note);
@@ -38,8 +43,8 @@ ExitStatus run_check(const Arguments& arguments) {
                  {"hazards", hazards_json(hazards)}});
     print(dump_with_passes(json, passes, {}));
   } else {
-    print(fmt::format("{} with {}\n\n{}\n{}", workload.name, program.schedule, counts_text(workload, passes),
-                      hazards_text(hazards)));
+    print(fmt::format("{} with {}\n\n{}\n{}", printable(workload.name), printable(program.schedule),
+                      counts_text(workload, passes), hazards_text(hazards)));
   }
   return hazards.empty() ? kAnswered : kCheckFailed;
 }

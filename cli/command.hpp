@@ -23,11 +23,25 @@ enum ExitStatus : std::uint8_t {
 // A Switch may have a value, and is "on" without one.
 enum class Arity : std::uint8_t { Flag, Switch, Optional, Required, Many };
 
+// What an option's value names. file_options.hpp guards every command's files by this.
+enum class FileUse : std::uint8_t {
+  None,
+  Input,
+  Workload,     // a catalog name, a file, FILE/COMPONENT, or a model's folder
+  Schedule,     // which may be a plan file
+  Results,      // a file, or a folder of JSON files
+  Folder,       // all of which is read
+  ProgramWord,  // of a program's command line
+  Output,
+  Export,  // an output that may have tables beside it
+};
+
 struct Option {
   std::string name;  // "--gpu", "-o,--output", or a positional such as "workload"
   std::string help;
   Arity arity = Arity::Optional;
   std::string value_name = "TEXT";
+  FileUse files = FileUse::None;
 };
 
 // What the user typed, under each Option's name.

@@ -7,6 +7,9 @@
 #include <sstream>
 
 #include "call.hpp"
+#include "file_options.hpp"
+#include "offsim/core/temporary.hpp"
+#include "offsim/core/text.hpp"
 #include "progress_line.hpp"
 
 namespace offsim::cli {
@@ -52,6 +55,15 @@ void refuse_unknown_names(const std::vector<Command>& commands, const std::vecto
   }
 }
 
+std::vector<NamedFile> redirected_streams() {
+  std::vector<NamedFile> streams{{"/dev/stdout", "standard output"}, {"/dev/stderr", "standard error"}};
+  std::erase_if(streams, [](const NamedFile& stream) {
+    std::error_code closed;
+    return !std::filesystem::is_regular_file(stream.path, closed);
+  });
+  return streams;
+}
+
 ExitStatus parse_and_run(const std::vector<std::string>& words) {
   const std::vector<Command> commands = all_commands();
   refuse_unknown_names(commands, words);
@@ -76,8 +88,9 @@ ExitStatus parse_and_run(const std::vector<std::string>& words) {
   }
   for (const Command& command : commands) {
     if (!app.got_subcommand(command.name)) continue;
+    const CleanUpOnSignal cleanup;
     const ProgressLine progress;
-    return command.run(arguments[command.name]);
+    return run_guarded(command, arguments[command.name], redirected_streams());
   }
   std::fputs(app.help().c_str(), stderr);
   return kBadInput;
@@ -87,9 +100,9 @@ ExitStatus parse_and_run(const std::vector<std::string>& words) {
 
 int run_command_line(const std::vector<std::string>& words) {
   const Outcome outcome = capture([&] { return parse_and_run(words); });
-  if (!outcome.error.empty()) std::fprintf(stderr, "offsim: %s\n", outcome.error.c_str());
-  for (const std::string& note : outcome.notes) std::fprintf(stderr, "note: %s\n", note.c_str());
-  const std::string& text = outcome.output;
+  if (!outcome.error.empty()) std::fprintf(stderr, "offsim: %s\n", printable(outcome.error).c_str());
+  for (const std::string& note : outcome.notes) std::fprintf(stderr, "note: %s\n", printable(note).c_str());
+  const std::string text = printable_lines(outcome.output);
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     std::fputs("offsim: standard output: cannot write the result\n", stderr);
     return kBadInput;

@@ -65,7 +65,6 @@ ExitStatus run_compare(const Arguments& arguments) {
   const std::string after = *arguments.get("new");
   std::map<std::string, const ComparisonFormat*> reports;
   for (const std::string& path : arguments.all(kReportFileOption)) {
-    for (const std::string& input : {before, after}) refuse_to_replace(input, path);
     reports[path] = &comparison_format(&ComparisonFormat::ending, "ending of the report " + path,
                                        std::filesystem::path(path).extension().string());
   }
@@ -87,8 +86,8 @@ Command compare_command() {
   return {"compare",
           "Say what changed between two results, and in which layer; exits with 1 on a regression",
           {{"old", "A --json result, a recording, a trace, Google Benchmark's JSON, or a folder of them",
-            Arity::Required, "OLD"},
-           {"new", "Another of the same kind", Arity::Required, "NEW"},
+            Arity::Required, "OLD", FileUse::Results},
+           {"new", "Another of the same kind", Arity::Required, "NEW", FileUse::Results},
            {"--tolerance", "For predicted times and memory (default: 2%)", Arity::Optional, "PERCENT"},
            {"--measured-tolerance", "The smallest shift of a measured time that counts (default: 5%)",
             Arity::Optional, "PERCENT"},
@@ -96,7 +95,7 @@ Command compare_command() {
             Arity::Flag},
            {"--format", "text (default), markdown, junit or json", Arity::Optional, "NAME"},
            {kReportFileOption, "Also write a report: .md, .xml for JUnit, .json or .txt; repeatable",
-            Arity::Many, "FILE"}},
+            Arity::Many, "FILE", FileUse::Output}},
           run_compare};
 }
 

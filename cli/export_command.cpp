@@ -62,8 +62,7 @@ Timeline export_run(const std::string& path, const std::string& output) {
 ExitStatus run_export(const Arguments& arguments) {
   const std::string input = *arguments.get("run");
   const std::string output = *arguments.get(kExportOption);
-  is_report_path(output) ? check_report_path(output, {input}) : check_export_path(output);
-  refuse_to_replace(input, output);
+  if (!is_report_path(output)) check_export_path(output);
   const bool is_result = export_result_report(input, output);
   const Timeline timeline = is_result ? Timeline() : export_run(input, output);
   if (arguments.wants_json()) {
@@ -83,12 +82,13 @@ ExitStatus run_export(const Arguments& arguments) {
 }  // namespace
 
 Command export_command() {
-  return {"export",
-          "Write a run for a viewer, or a run or a result as a report",
-          {{"run", "A run file from record, import, simulate or replay, a trace, or a --json result",
-            Arity::Required, "FILE"},
-           {kExportOption, "The file to write: " + export_endings(), Arity::Required, "FILE"}},
-          run_export};
+  return {
+      "export",
+      "Write a run for a viewer, or a run or a result as a report",
+      {{"run", "A run file from record, import, simulate or replay, a trace, or a --json result",
+        Arity::Required, "FILE", FileUse::Input},
+       {kExportOption, "The file to write: " + export_endings(), Arity::Required, "FILE", FileUse::Export}},
+      run_export};
 }
 
 }  // namespace offsim::cli

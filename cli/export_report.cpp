@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "offsim/core/encoding.hpp"
 #include "offsim/core/file_streams.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/text.hpp"
@@ -63,7 +64,7 @@ bool export_result_report(const std::string& input, const std::string& output) {
   if (bytes.find("\"offsim-plan\"") != std::string::npos) {
     throw InputError(
         fmt::format("{}: a plan file holds no times; use offsim simulate W --schedule {} --trace {}", input,
-                    input, output));
+                    shell_word(input), shell_word(output)));
   }
   if (bytes.find("\"offsim-result\"") == std::string::npos) return false;
   if (!is_report_path(output))

@@ -16,7 +16,6 @@ constexpr char kRunFileOption[] = "-o,--output";
 ExitStatus run_import(const Arguments& arguments) {
   const std::string input = *arguments.get("trace");
   const auto output = arguments.get(kRunFileOption);
-  if (output) refuse_to_replace(input, *output);
   const recorded::Run imported = recorded::load_run(input);
   if (!imported.has_gpu_work()) throw InputError(input + ": CPU-only: a run file with no GPU work");
   const recorded::Summary summary = recorded::summarize(imported);
@@ -36,12 +35,13 @@ ExitStatus run_import(const Arguments& arguments) {
 }  // namespace
 
 Command import_command() {
-  return {
-      "import",
-      "Read a PyTorch profiler or Nsight Systems trace",
-      {{"trace", "Profiler JSON or Nsight SQLite, plain or gzipped, or a .nsys-rep", Arity::Required, "FILE"},
-       {kRunFileOption, "The run file to write (.json or .json.gz)", Arity::Optional, "FILE"}},
-      run_import};
+  return {"import",
+          "Read a PyTorch profiler or Nsight Systems trace",
+          {{"trace", "Profiler JSON or Nsight SQLite, plain or gzipped, or a .nsys-rep", Arity::Required,
+            "FILE", FileUse::Input},
+           {kRunFileOption, "The run file to write (.json or .json.gz)", Arity::Optional, "FILE",
+            FileUse::Output}},
+          run_import};
 }
 
 }  // namespace offsim::cli

@@ -18,19 +18,6 @@
 namespace offsim::cli {
 namespace {
 
-void refuse_overwriting_input(const Arguments& arguments) {
-  const auto output = arguments.get("--trace");
-  if (!output) return;
-  const std::filesystem::path workload = *arguments.get("workload");
-  for (const std::filesystem::path& input :
-       {workload, workload.parent_path(), std::filesystem::path(arguments.get("--machine").value_or(""))}) {
-    std::error_code missing;
-    if (std::filesystem::equivalent(input, *output, missing)) {
-      throw InputError(fmt::format("{}: --trace would overwrite this input; choose another name", *output));
-    }
-  }
-}
-
 Workload named_workload(const Arguments& arguments) {
   const std::string name = *arguments.get("workload");
   const ShapeSettings shape = read_shape(arguments);
@@ -66,6 +53,11 @@ void set_denoising_steps(Workload& workload, std::int64_t steps) {
   set_steps(workload, steps * per_step);
 }
 
+void finish_workload(const Arguments& arguments, Workload& workload) {
+  if (const auto storage = read_weight_storage(arguments)) set_weight_storage(workload, *storage);
+  apply_compile_options(arguments, workload);
+}
+
 }  // namespace
 
 std::vector<Option> with_workload_options(std::vector<Option> own) {
@@ -73,7 +65,7 @@ std::vector<Option> with_workload_options(std::vector<Option> own) {
              {{"workload",
                "A catalog name, a recorded file, a layer table, a config or hf:OWNER/NAME; NAME/COMPONENT "
                "takes one component",
-               Arity::Required, "W"},
+               Arity::Required, "W", FileUse::Workload},
               {"--steps", "How often the repeated stage runs", Arity::Optional, "N"},
               {"--calls", "How often the whole pipeline is called; the first call is shown apart",
                Arity::Optional, "N"}});
@@ -83,11 +75,11 @@ std::vector<Option> with_workload_options(std::vector<Option> own) {
 }
 
 Option schedule_option(Arity arity) {
-  return {kScheduleOption, "policy:key=value,... (`offsim list` shows them)", arity, "S"};
+  return {kScheduleOption, "policy:key=value,... (`offsim list` shows them)", arity, "S", FileUse::Schedule};
 }
 
 Option trace_option() {
-  return {"--trace", "Write the timeline: " + export_endings(), Arity::Optional, "FILE"};
+  return {"--trace", "Write the timeline: " + export_endings(), Arity::Optional, "FILE", FileUse::Export};
 }
 
 Workload read_workload_to_draw(const Arguments& arguments) {
@@ -101,14 +93,18 @@ Workload read_workload_to_draw(const Arguments& arguments) {
 
 Workload draw_workload(const Arguments& arguments, Workload workload, std::uint32_t seed) {
   apply_varying_options(arguments, workload, seed);
-  if (const auto storage = read_weight_storage(arguments)) set_weight_storage(workload, *storage);
-  apply_compile_options(arguments, workload);
+  finish_workload(arguments, workload);
   return workload;
 }
 
 Workload read_workload(const Arguments& arguments) {
-  refuse_overwriting_input(arguments);
-  Workload workload = draw_workload(arguments, read_workload_to_draw(arguments), read_seed(arguments));
+  Workload workload = read_workload_to_draw(arguments);
+  const auto undrawn = draws_at_random(arguments) ? std::optional(workload) : std::nullopt;
+  workload = draw_workload(arguments, std::move(workload), read_seed(arguments));
+  if (undrawn) {
+    const auto finish = [&](Workload& path) { finish_workload(arguments, path); };
+    workload.other_paths = std::make_shared<OtherPaths>(read_other_paths(arguments, *undrawn, finish));
+  }
   for (const std::string& assumption : workload.assumptions) print_note(assumption);
   return workload;
 }

@@ -180,14 +180,15 @@ ExitStatus run_lower(const Arguments& arguments) {
 }  // namespace
 
 Command lower_command() {
-  return {"lower",
-          "Print the operations that offsim.apply runs for a plan; exits with 1 on a hazard",
-          {{"plan", "A plan file", Arity::Required, "PLAN"},
-           {"--workload", "The call order, for a plan written by hand", Arity::Optional, "W"},
-           {"--steps", "How many passes the repeated stage has (default: as planned)", Arity::Optional, "N"},
-           {"--whole", "A module in which no hook can run, such as a compiled block", Arity::Many,
-            "COMPONENT/MODULE"}},
-          run_lower};
+  return {
+      "lower",
+      "Print the operations that offsim.apply runs for a plan; exits with 1 on a hazard",
+      {{"plan", "A plan file", Arity::Required, "PLAN", FileUse::Input},
+       {"--workload", "The call order, for a plan written by hand", Arity::Optional, "W", FileUse::Workload},
+       {"--steps", "How many passes the repeated stage has (default: as planned)", Arity::Optional, "N"},
+       {"--whole", "A module in which no hook can run, such as a compiled block", Arity::Many,
+        "COMPONENT/MODULE"}},
+      run_lower};
 }
 
 }  // namespace offsim::cli

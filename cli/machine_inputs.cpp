@@ -45,7 +45,7 @@ std::vector<Option> with_workload_and_machine_options(std::vector<Option> own) {
       own.end(),
       {{"--gpu", "A preset from `offsim list` (default: a trace's own machine, else rtx-4090)",
         Arity::Optional, "NAME"},
-       {"--machine", "A machine file", Arity::Optional, "FILE"},
+       {"--machine", "A machine file", Arity::Optional, "FILE", FileUse::Input},
        {"--link", "The pinned copy rate, as 24GB/s or pcie4x8", Arity::Optional, "RATE"},
        {"--host", "desktop or server (default: desktop for rtx cards, else server)", Arity::Optional,
         "CLASS"},

@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "inputs.hpp"
@@ -22,22 +21,6 @@ namespace {
 constexpr char kPlanOutput[] = "-o,--output";
 constexpr std::int64_t kFrontierPoints = 9;
 constexpr std::int64_t kMostFrontierPoints = 1000;
-
-void check_plan_output(const Arguments& arguments) {
-  const auto output = arguments.get(kPlanOutput);
-  if (!output) return;
-  const std::filesystem::path workload = *arguments.get("workload");
-  for (const std::filesystem::path& input :
-       {workload, workload.parent_path(), std::filesystem::path(arguments.get("--machine").value_or(""))}) {
-    std::error_code missing;
-    if (std::filesystem::is_regular_file(input, missing) &&
-        std::filesystem::equivalent(input, *output, missing))
-      throw InputError(fmt::format("{}: the plan would overwrite this input; choose another name", *output));
-  }
-  if (output == arguments.get("--trace"))
-    throw InputError(
-        fmt::format("{}: the plan and the trace cannot share a file; choose another name", *output));
-}
 
 // A time, or a multiple of the step without offloading.
 Nanoseconds read_target_step(const std::string& text, const Workload& workload, const Machine& machine) {
@@ -78,7 +61,6 @@ void plan_against_policies(const Workload& workload, const Machine& machine, Byt
 }
 
 ExitStatus run_plan(const Arguments& arguments) {
-  check_plan_output(arguments);
   const ReportOutput reports(arguments);
   const auto& trace_path = reports.viewer_trace();
   const Workload workload = read_workload(arguments);
@@ -134,20 +116,20 @@ ExitStatus run_plan(const Arguments& arguments) {
 }  // namespace
 
 Command plan_command() {
-  return {
-      "plan", "Find the fastest schedule for a memory budget, and how far it can be from the optimum",
-      with_workload_and_machine_options(
-          {{kPlanOutput, "Write the plan, which --schedule and offsim.apply take", Arity::Optional, "FILE"},
-           {"--margin", "Device memory to leave spare (default: 256MiB, and none on ideal)", Arity::Optional,
-            "SIZE"},
-           {"--target",
-            "Use the least memory that reaches this step, as 700ms, or 1.05x the step without offloading",
-            Arity::Optional, "TIME"},
-           {"--frontier", "How many budgets to try for the time-memory frontier (default: 9)",
-            Arity::Optional, "N"},
-           trace_option(),
-           report_option()}),
-      run_plan};
+  return {"plan", "Find the fastest schedule for a memory budget, and how far it can be from the optimum",
+          with_workload_and_machine_options(
+              {{kPlanOutput, "Write the plan, which --schedule and offsim.apply take", Arity::Optional,
+                "FILE", FileUse::Output},
+               {"--margin", "Device memory to leave spare (default: 256MiB, and none on ideal)",
+                Arity::Optional, "SIZE"},
+               {"--target",
+                "Use the least memory that reaches this step, as 700ms, or 1.05x the step without offloading",
+                Arity::Optional, "TIME"},
+               {"--frontier", "How many budgets to try for the time-memory frontier (default: 9)",
+                Arity::Optional, "N"},
+               trace_option(),
+               report_option()}),
+          run_plan};
 }
 
 }  // namespace offsim::cli

@@ -63,13 +63,15 @@ ExitStatus run_record(const Arguments& arguments) {
 }  // namespace
 
 Command record_command() {
-  return {"record",
-          "Record a program's kernels, copies, waits and NVTX ranges on a GPU",
-          {{"command", "The program and its arguments, after --", Arity::Many, "WORD"},
-           {kOutputOption, "The run file to write (.json or .json.gz)", Arity::Required, "FILE"},
-           {"--keep-journal", "Keep the raw records beside the run file", Arity::Flag},
-           {"--from-journal", "Convert a journal that was kept, and run nothing", Arity::Optional, "FOLDER"}},
-          run_record};
+  return {
+      "record",
+      "Record a program's kernels, copies, waits and NVTX ranges on a GPU",
+      {{"command", "The program and its arguments, after --", Arity::Many, "WORD", FileUse::ProgramWord},
+       {kOutputOption, "The run file to write (.json or .json.gz)", Arity::Required, "FILE", FileUse::Output},
+       {"--keep-journal", "Keep the raw records beside the run file", Arity::Flag},
+       {"--from-journal", "Convert a journal that was kept, and run nothing", Arity::Optional, "FOLDER",
+        FileUse::Folder}},
+      run_record};
 }
 
 }  // namespace offsim::cli

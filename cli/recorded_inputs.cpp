@@ -7,7 +7,9 @@
 #include <filesystem>
 
 #include "command.hpp"
+#include "offsim/core/encoding.hpp"
 #include "offsim/core/files.hpp"
+#include "offsim/core/temporary.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/child_process.hpp"
 #include "offsim/workloads/load.hpp"
@@ -22,29 +24,6 @@ constexpr char kPythonAdvice[] =
     "run `pip install torch diffusers transformers` and install offsim there, or set OFFSIM_PYTHON to a "
     "Python "
     "that has them";
-
-// Where Python leaves its answer.
-class ReplyFolder {
- public:
-  ReplyFolder() {
-    std::error_code missing;
-    std::string name = (std::filesystem::temp_directory_path(missing) / "offsim-XXXXXX").string();
-    if (missing || mkdtemp(name.data()) == nullptr) {
-      throw Unavailable("cannot make a temporary folder; set TMPDIR to one that can be written");
-    }
-    path_ = name;
-  }
-  ReplyFolder(const ReplyFolder&) = delete;
-  ReplyFolder& operator=(const ReplyFolder&) = delete;
-  ~ReplyFolder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-  [[nodiscard]] std::filesystem::path file() const { return path_ / "reply"; }
-
- private:
-  std::filesystem::path path_;
-};
 
 bool is_present(const std::filesystem::path& path) {
   std::error_code ignored;
@@ -76,9 +55,10 @@ ChildProcess python_process() {
 }
 
 Workload record_with_python(const std::string& source, const ShapeSettings& shape) {
-  const ReplyFolder reply;
+  const TemporaryFolder folder;
+  const std::filesystem::path reply = folder / "reply";
   ChildProcess child = python_process();
-  child.command.insert(child.command.end(), {"-m", "offsim.catalog.request", reply.file().string(), source});
+  child.command.insert(child.command.end(), {"-m", "offsim.catalog.request", reply.string(), source});
   for (const auto& [name, value] : shape) child.command.push_back(fmt::format("{}={}", name, value));
   int status = 0;
   try {
@@ -86,11 +66,11 @@ Workload record_with_python(const std::string& source, const ShapeSettings& shap
   } catch (const InputError& error) {
     throw Unavailable(fmt::format("recording {} needs Python: {}; {}", source, error.what(), kPythonAdvice));
   }
-  if (!is_present(reply.file())) {
+  if (!is_present(reply)) {
     throw Unavailable(fmt::format("recording {} needs Python, and {} ended with status {} and no answer; {}",
                                   source, child.command.front(), status, kPythonAdvice));
   }
-  const std::string answer = read_file(reply.file());
+  const std::string answer = read_file(reply);
   if (status == kAnswered) return parse_workload(answer, source);
   if (status == kBadInput) throw InputError(answer);
   throw Unavailable(answer);
@@ -103,7 +83,7 @@ bool is_config_file(const std::filesystem::path& path) {
     return false;
   }
   // Not parsed, since Python writes numbers such as Infinity, which JSON lacks.
-  const std::string text = read_file(path);
+  const std::string text = decode_text(read_file(path));
   const auto has = [&](const char* part) { return text.find(part) != std::string::npos; };
   return !has("\"offsim-") && !has("\"traceEvents\"") &&
          (has("\"_class_name\"") || has("\"model_type\"") || has("\"architectures\""));

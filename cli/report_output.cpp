@@ -27,30 +27,12 @@ bool has_report_ending(const std::string& path, std::string_view ending) {
   return lowercase(path).ends_with(ending);
 }
 
-bool is_same_place(const std::filesystem::path& one, const std::filesystem::path& other) {
-  std::error_code unknown;
-  if (other.empty()) return false;
-  return std::filesystem::equivalent(one, other, unknown) ||
-         std::filesystem::weakly_canonical(std::filesystem::absolute(one), unknown) ==
-             std::filesystem::weakly_canonical(std::filesystem::absolute(other), unknown);
-}
-
 // A report reads a result in the same way whether it was just computed or comes from a file.
 JsonFile as_result_file(const Json& result) { return {dump_json(result, -1), "the result"}; }
 
 Json outcome_for_report(const Prediction& prediction) {
   return prediction.passes.size() > kMostReportedPasses ? summary_json(prediction)
                                                         : prediction_json(prediction);
-}
-
-double operations_in_run(const Program& program) {
-  double count = 0;
-  for (const std::vector<Repeat>& stage : program.stages) {
-    for (const Repeat& repeat : stage)
-      count +=
-          static_cast<double>(program.bodies[repeat.body].ops.size()) * static_cast<double>(repeat.times);
-  }
-  return count;
 }
 
 void add_bounds(Report& report, const Workload& workload, Machine machine) {
@@ -71,29 +53,12 @@ void add_bounds(Report& report, const Workload& workload, Machine machine) {
 }  // namespace
 
 Option report_option() {
-  return {kReportOption, fmt::format("Write {}", kReportEndings), Arity::Optional, "FILE"};
+  return {kReportOption, fmt::format("Write {}", kReportEndings), Arity::Optional, "FILE", FileUse::Export};
 }
 
 bool is_report_path(const std::string& path) {
   return has_report_ending(path, ".html") || has_report_ending(path, ".csv") ||
          has_report_ending(path, ".ipynb");
-}
-
-void check_report_path(const std::string& path, const std::vector<std::string>& others) {
-  if (!is_report_path(path))
-    throw InputError(fmt::format("{}: no report has this ending; use {}", path, kReportEndings));
-  std::vector<std::filesystem::path> files{path};
-  if (!has_report_ending(path, ".html")) {
-    for (const std::string& table : possible_tables()) files.push_back(table_path(path, table));
-  }
-  for (const std::filesystem::path& file : files) {
-    check_output_folder(file);
-    for (const std::string& other : others) {
-      if (!is_same_place(file, other)) continue;
-      throw InputError(fmt::format(
-          "{}: the output would replace {}, an input or another output; choose another name", path, other));
-    }
-  }
 }
 
 void write_report(const std::string& path, const Report& report) {
@@ -112,11 +77,6 @@ void add_comparison(Report& report, const Workload& workload, const Machine& mac
 }
 
 ReportOutput::ReportOutput(const Arguments& arguments) {
-  const std::filesystem::path workload = arguments.get("workload").value_or("");
-  std::vector<std::string> others{workload.parent_path().string()};  // FILE/COMPONENT
-  for (const char* option : {"workload", "--machine", "-s,--schedule", "--model", "-o,--output"}) {
-    for (const std::string& value : arguments.all(option)) others.push_back(value);
-  }
   if (const auto trace = arguments.get("--trace")) {
     if (is_report_path(*trace)) {
       paths_.push_back(*trace);
@@ -125,8 +85,11 @@ ReportOutput::ReportOutput(const Arguments& arguments) {
       viewer_trace_ = trace;
     }
   }
-  if (const auto report = arguments.get(kReportOption)) paths_.push_back(*report);
-  for (const std::string& path : paths_) check_report_path(path, others);
+  if (const auto report = arguments.get(kReportOption)) {
+    if (!is_report_path(*report))
+      throw InputError(fmt::format("{}: no report has this ending; use {}", *report, kReportEndings));
+    paths_.push_back(*report);
+  }
 }
 
 void ReportOutput::write(const Json& result, const Timeline& timeline) const {
@@ -186,7 +149,7 @@ void ReportOutput::write(const Workload& workload, const Machine& machine, const
 void ReportOutput::write_with_run(Report& report, const Workload& workload, const Machine& machine,
                                   const Program* program) const {
   Timeline timeline;
-  if (program != nullptr && operations_in_run(*program) > kMostTracedOperations) {
+  if (program != nullptr && count_run_operations(*program) > kMostTracedOperations) {
     constexpr std::string_view kNote = "the run is too long for a report's timeline; fewer --steps give one";
     print_note(kNote);
     report.add_note(kNote);

@@ -20,8 +20,6 @@ inline constexpr char kReportEndings[] = ".html (a report), .csv (tables), .ipyn
 
 Option report_option();
 bool is_report_path(const std::string& path);
-// Refuses a report if it, or a table beside it, cannot be written or would replace one of `others`.
-void check_report_path(const std::string& path, const std::vector<std::string>& others);
 void write_report(const std::string& path, const Report& report);
 
 // Adds the common schedules, of which the best is recommended unless the report has a recommendation, and

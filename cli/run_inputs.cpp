@@ -18,7 +18,7 @@ namespace offsim::cli {
 std::vector<Option> run_options() {
   return {{kModelOption,
            "With a trace: a recording or layer table of its model, which gives the weight sizes",
-           Arity::Optional, "W"}};
+           Arity::Optional, "W", FileUse::Workload}};
 }
 
 bool names_run(const Arguments& arguments) { return recorded::is_run_or_trace(*arguments.get("workload")); }

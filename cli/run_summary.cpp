@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "offsim/notebooks_export/result_json.hpp"
@@ -34,12 +33,6 @@ TextRow totals_row(const std::string& name, const recorded::Totals& totals) {
 }
 
 }  // namespace
-
-std::string printable(std::string text) {
-  std::ranges::replace_if(
-      text, [](unsigned char letter) { return letter < ' ' || letter == 0x7F; }, ' ');
-  return text;
-}
 
 Json summary_json(std::string_view command, const recorded::Run& run, const recorded::Summary& summary) {
   Json json = result_json(std::string(command));
@@ -75,7 +68,7 @@ std::string summary_text(const std::string& output, const recorded::Run& run,
   std::vector<TextRow> rows{{"layer", "kernels", "time", "uploaded", "time", "downloaded", "time"}};
   for (const recorded::LayerTotals& layer : summary.layers) {
     if (rows.size() > kMostLayerRows) break;
-    rows.push_back(totals_row(printable(layer.name.value_or("(no layer)")), layer));
+    rows.push_back(totals_row(layer.name.value_or("(no layer)"), layer));
   }
   const std::size_t hidden = summary.layers.size() + 1 - rows.size();
   rows.push_back(totals_row("total", summary));
@@ -91,13 +84,8 @@ void print_run_notes(const recorded::Run& run) {
   if (run.dropped_records > 0) print_note(fmt::format("CUPTI dropped {} records", run.dropped_records));
   if (run.untimed_records > 0)
     print_note(fmt::format("{} records had no times and are left out", run.untimed_records));
-  for (const std::string& problem : run.problems) print_note(printable(problem));
-  for (const std::string& note : run.notes) print_note(printable(note));
-}
-
-void refuse_to_replace(const std::string& input, const std::string& output) {
-  if (std::error_code absent; std::filesystem::equivalent(input, output, absent))
-    throw InputError(fmt::format("{}: the output would replace the input; choose another name", output));
+  for (const std::string& problem : run.problems) print_note(problem);
+  for (const std::string& note : run.notes) print_note(note);
 }
 
 }  // namespace offsim::cli

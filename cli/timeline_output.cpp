@@ -66,18 +66,8 @@ std::string export_endings() {
   return join(endings, ", ") + ", " + kReportEndings;
 }
 
-void check_output_folder(const std::filesystem::path& path) {
-  std::error_code unknown;
-  if (std::filesystem::is_directory(path, unknown))
-    throw InputError(fmt::format("{}: cannot write: it is a folder", path.string()));
-  if (path.has_parent_path() && !std::filesystem::is_directory(path.parent_path(), unknown))
-    throw InputError(
-        fmt::format("{}: cannot write: there is no folder {}", path.string(), path.parent_path().string()));
-}
-
 void check_export_path(const std::string& path) {
   const Exporter& exporter = exporter_for(path);
-  check_output_folder(path);
   if (exporter.check != nullptr) exporter.check(path);
 }
 
@@ -86,25 +76,14 @@ void export_timeline(const std::string& path, const Timeline& timeline) {
 }
 
 Option run_file_option() {
-  return {kSavedRunOption, "Save the timeline as a run file, for export and show", Arity::Optional, "FILE"};
+  return {kSavedRunOption, "Save the timeline as a run file, for export and show", Arity::Optional, "FILE",
+          FileUse::Output};
 }
 
 TimelineOutput::TimelineOutput(const Arguments& arguments)
     : trace_(arguments.get("--trace")), run_file_(arguments.get(kSavedRunOption)) {
   if (trace_ && is_report_path(*trace_)) trace_.reset();
   if (trace_) check_export_path(*trace_);
-  if (run_file_) check_output_folder(*run_file_);
-  if (trace_ && run_file_ &&
-      std::filesystem::weakly_canonical(std::filesystem::absolute(*trace_)) ==
-          std::filesystem::weakly_canonical(std::filesystem::absolute(*run_file_)))
-    throw InputError(fmt::format("{}: --trace and -o name the same file; choose another name", *trace_));
-  for (const auto& output : {trace_, run_file_}) {
-    if (!output) continue;
-    const std::filesystem::path workload = arguments.get("workload").value_or("");
-    refuse_to_replace(workload.parent_path().string(), *output);  // FILE/COMPONENT
-    for (const char* option : {"workload", "--machine", "--schedule", "--model"})
-      refuse_to_replace(arguments.get(option).value_or(""), *output);
-  }
 }
 
 void TimelineOutput::write(const Timeline& timeline) const {

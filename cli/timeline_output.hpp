@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -13,7 +12,6 @@ namespace offsim::cli {
 // For help texts: ".json (Perfetto), ...".
 std::string export_endings();
 
-void check_output_folder(const std::filesystem::path& path);
 // Refuses a name that no exporter can write. Call it before long work, so that none is lost.
 // Reports are report_output.hpp's.
 void check_export_path(const std::string& path);

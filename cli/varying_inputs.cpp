@@ -209,4 +209,13 @@ void apply_varying_options(const Arguments& arguments, Workload& workload, std::
                   cache.pattern.empty() ? fmt::format(", drawn at random (seed {})", seed) : ""));
 }
 
+OtherPaths read_other_paths(const Arguments& arguments, const Workload& undrawn,
+                            const std::function<void(Workload&)>& finish) {
+  std::optional<Routing> routing;
+  std::optional<StepCache> cache;
+  if (arguments.has("--routing")) routing = read_routing(arguments);
+  if (has_step_cache(arguments)) cache = read_step_cache(arguments, undrawn);
+  return paths_to_check(undrawn, routing, cache, finish);
+}
+
 }  // namespace offsim::cli

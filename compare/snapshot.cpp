@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "offsim/compare/readers.hpp"
+#include "offsim/core/encoding.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/core/units.hpp"

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 
+#include "offsim/core/encoding.hpp"
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
 
@@ -28,11 +30,12 @@ class RowReader {
   RowReader(std::string_view text, char separator, std::string_view origin)
       : rest_(text), separator_(separator), origin_(origin) {}
 
-  std::optional<CsvRow> next(bool skips_remarks = true) {
+  // `on_remark` is told of each line that is skipped as one. Without it, none is.
+  std::optional<CsvRow> next(const std::function<void(std::string_view, std::size_t)>& on_remark) {
     while (!rest_.empty()) {
       CsvRow row{.line = line_};
-      if (skips_remarks && is_remark(trim(up_to("\r\n")))) {
-        take_until("\r\n");
+      if (on_remark && is_remark(trim(up_to("\r\n")))) {
+        on_remark(take_until("\r\n"), line_);
       } else {
         do {
           if (row.cells.size() == kMaxColumns)
@@ -44,7 +47,8 @@ class RowReader {
       skip('\r');
       skip('\n');
       ++line_;
-      if (!std::ranges::all_of(row.cells, &std::string::empty)) return row;
+      if (!std::ranges::all_of(row.cells, [](const std::string& cell) { return trim(cell).empty(); }))
+        return row;
     }
     return std::nullopt;
   }
@@ -77,9 +81,9 @@ class RowReader {
       quoted = skip('"');
       if (quoted) cell += '"';
     }
-    line_ += std::ranges::count(cell, '\n');
+    line_ += std::max(std::ranges::count(cell, '\n'), std::ranges::count(cell, '\r'));
     cell += take_until(std::string{separator_, '\r', '\n'});
-    return std::string(trim(cell));
+    return cell;
   }
 
   std::string_view rest_;
@@ -90,9 +94,9 @@ class RowReader {
 
 // "Compute (ms)" and "compute_ms" are one name.
 std::string column_key(std::string_view name) {
-  std::string key = lowercase(name);
-  std::erase_if(key,
-                [](char letter) { return std::string_view(" _-()[]#").find(letter) != std::string::npos; });
+  std::string key = lowercase(trim(name));
+  std::erase_if(
+      key, [](char letter) { return std::string_view(" _-()[]#\r\n").find(letter) != std::string::npos; });
   return key;
 }
 
@@ -118,7 +122,7 @@ Header find_header(std::string_view text, const std::vector<std::string>& column
     for (const char separator : {',', ';', '\t', '|'}) {
       RowReader reader(text, separator, origin);
       for (std::size_t count = 0; count < kMaxTitleRows; ++count) {
-        const auto row = reader.next(skips_remarks);
+        const auto row = skips_remarks ? reader.next([](std::string_view, std::size_t) {}) : reader.next({});
         if (!row) break;
         auto missing = missing_columns(*row, columns);
         if (missing.size() < best.missing.size()) best = {reader, separator, *row, std::move(missing)};
@@ -128,7 +132,7 @@ Header find_header(std::string_view text, const std::vector<std::string>& column
   }
   std::string misspelling;
   for (const std::string& cell : best.row.cells) {
-    const std::string advice = unknown_name("column", cell, best.missing).what();
+    const std::string advice = unknown_name("column", trim(cell), best.missing).what();
     if (const auto end = advice.rfind("? Valid"); end != std::string::npos)
       misspelling = ", and has an " + advice.substr(0, end + 1);
   }
@@ -137,10 +141,57 @@ Header find_header(std::string_view text, const std::vector<std::string>& column
                                misspelling.empty() ? "." : misspelling, join(columns, ",")));
 }
 
+// Finds the rows that a # or a stray quotation mark would hide.
+struct HiddenRowCheck {
+  const std::vector<std::size_t>& positions;
+  char separator;
+  RowTest is_row;
+  std::string_view origin;
+
+  [[nodiscard]] bool reads_as_row(std::string_view line) const {
+    std::vector<std::string> cells;
+    try {
+      cells = RowReader(line, separator, origin).next({}).value_or(CsvRow()).cells;
+    } catch (const InputError&) {
+      cells = split(line, separator);  // its quotation marks do not pair up
+    }
+    std::vector<std::string> chosen;
+    for (const std::size_t position : positions)
+      chosen.emplace_back(position < cells.size() ? trim(cells[position]) : "");
+    return is_row(chosen);
+  }
+
+  void check_remark(std::string_view text, std::size_t line) const {
+    if (!reads_as_row(text)) return;
+    throw InputError(fmt::format(
+        "{}:{}: {} may be a comment or a row; put its first cell in quotation marks, or delete the line",
+        origin, line, quote(text)));
+  }
+
+  // A note may have several lines, unless they are rows.
+  void check_quotes(const CsvRow& row, bool is_header) const {
+    for (std::size_t column = 0; column < row.cells.size(); ++column) {
+      std::string cell = row.cells[column];
+      if (cell.find_first_of("\r\n") == std::string::npos) continue;
+      const bool is_read = !is_header && std::ranges::count(positions, column) > 0;
+      const bool has_lines = trim(cell).find_first_of("\r\n") != std::string::npos;
+      std::ranges::replace(cell, '\r', '\n');
+      const std::vector<std::string> lines = split(cell, '\n');
+      const auto hides_row = [&](const std::string& line) { return reads_as_row(line); };
+      if ((is_read && has_lines) || std::ranges::any_of(lines, hides_row)) {
+        throw InputError(
+            fmt::format("{}:{}: a quotation mark is not closed on its line, and would hide the rows below; "
+                        "close or remove it",
+                        origin, row.line));
+      }
+    }
+  }
+};
+
 }  // namespace
 
-std::vector<CsvRow> read_csv(std::string_view bytes, const std::vector<std::string>& columns,
-                             std::string_view origin) {
+CsvTable read_csv(std::string_view bytes, const std::vector<std::string>& columns, RowTest is_row,
+                  std::string_view origin) {
   if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("\xD0\xCF\x11\xE0"))
     throw InputError(fmt::format("{}: is a workbook or an archive, not text; save the sheet as CSV", origin));
   const std::string text = decode_text(bytes);
@@ -157,22 +208,25 @@ std::vector<CsvRow> read_csv(std::string_view bytes, const std::vector<std::stri
     positions.push_back(std::ranges::find(names, column_key(column), column_key) - names.begin());
   }
 
+  const HiddenRowCheck hidden{positions, header.separator, is_row, origin};
+  hidden.check_quotes(header.row, true);
   std::vector<CsvRow> rows;
-  while (auto row = header.reader.next()) {
+  while (auto row = header.reader.next(std::bind_front(&HiddenRowCheck::check_remark, &hidden))) {
+    hidden.check_quotes(*row, false);
     if (rows.size() == kMaxRows) {
       throw InputError(fmt::format("{}:{}: passes the limit of {} rows, which is that of modules and tensors",
                                    origin, row->line, kMaxRows));
     }
-    while (row->cells.size() > names.size() && row->cells.back().empty()) row->cells.pop_back();
+    while (row->cells.size() > names.size() && trim(row->cells.back()).empty()) row->cells.pop_back();
     if (row->cells.size() > names.size()) {
       throw InputError(fmt::format("{}:{}: {} cells under a header of {}; quote a value that contains '{}'",
                                    origin, row->line, row->cells.size(), names.size(), header.separator));
     }
     row->cells.resize(names.size());
     CsvRow& chosen = rows.emplace_back(CsvRow{.line = row->line});
-    for (const std::size_t position : positions) chosen.cells.push_back(std::move(row->cells[position]));
+    for (const std::size_t position : positions) chosen.cells.emplace_back(trim(row->cells[position]));
   }
-  return rows;
+  return {header.separator, std::move(rows)};
 }
 
 }  // namespace offsim

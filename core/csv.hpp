@@ -12,10 +12,19 @@ struct CsvRow {
   std::vector<std::string> cells;  // trimmed, and in the order of the columns asked for
 };
 
-// The named columns of a table as people and spreadsheets save it: UTF-8 or UTF-16; commas,
-// semicolons or tabs; any line ending, letter case or column order; a title above the header;
-// other columns; empty rows and # comments. Errors start with `origin` and the line.
-std::vector<CsvRow> read_csv(std::string_view bytes, const std::vector<std::string>& columns,
-                             std::string_view origin);
+struct CsvTable {
+  char separator = ',';
+  std::vector<CsvRow> rows;
+};
+
+// Whether these cells, in the order of the columns asked for, would make a row.
+using RowTest = bool (*)(const std::vector<std::string>& cells);
+
+// The named columns of a table as people and spreadsheets save it: commas, semicolons or tabs; any line
+// ending, letter case or column order; a title above the header; other columns; empty rows and # comments.
+// Refuses a line that `is_row` where a comment mark or a quotation mark would hide it. Errors start with
+// `origin` and the line.
+CsvTable read_csv(std::string_view bytes, const std::vector<std::string>& columns, RowTest is_row,
+                  std::string_view origin);
 
 }  // namespace offsim

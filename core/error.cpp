@@ -26,9 +26,9 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-InputError unknown_name(std::string_view what, std::string_view name, const std::vector<std::string>& valid) {
+std::optional<std::string> nearest_name(std::string_view name, const std::vector<std::string>& valid) {
   const std::string typed = lowercase(name.substr(0, 200));
-  std::string suggestion;
+  std::optional<std::string> suggestion;
   std::size_t nearest = std::min<std::size_t>(3, typed.size() / 3 + 1) + 1;
   for (const std::string& candidate : valid) {
     const std::size_t distance = edit_distance(typed, lowercase(candidate));
@@ -37,8 +37,13 @@ InputError unknown_name(std::string_view what, std::string_view name, const std:
       suggestion = candidate;
     }
   }
+  return suggestion;
+}
+
+InputError unknown_name(std::string_view what, std::string_view name, const std::vector<std::string>& valid) {
+  const auto suggestion = nearest_name(name, valid);
   return InputError(fmt::format("unknown {} {}{} Valid: {}", what, quote(name),
-                                suggestion.empty() ? "." : "; did you mean " + suggestion + "?",
+                                suggestion ? "; did you mean " + *suggestion + "?" : ".",
                                 valid.empty() ? "none" : join(valid, ", ")));
 }
 

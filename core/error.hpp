@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -24,6 +25,9 @@ class Unavailable : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
+
+// The valid name that `name` may be a typing error for.
+std::optional<std::string> nearest_name(std::string_view name, const std::vector<std::string>& valid);
 
 // `unknown GPU "rtx-409"; did you mean rtx-4090? Valid: t4, ...`
 InputError unknown_name(std::string_view what, std::string_view name, const std::vector<std::string>& valid);

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "offsim/core/temporary.hpp"
+
 // Files that are too large to hold in memory. files.hpp reads and writes whole ones.
 namespace offsim {
 
@@ -26,7 +28,7 @@ class InputStream {
   std::unique_ptr<State> state_;
 };
 
-// Writes under a temporary name, and leaves an earlier file whole unless commit() succeeds.
+// Leaves an earlier file whole unless commit() succeeds, and that of an OutputSet that has the path.
 // A name that ends in .gz is gzipped.
 class OutputStream {
  public:
@@ -43,19 +45,5 @@ class OutputStream {
 
 // Unpacks `from` if it is gzipped, and packs `to` if its name says so.
 void copy_stream(const std::filesystem::path& from, const std::filesystem::path& to);
-
-// A private folder under the system's temporary one, removed with all that it holds.
-class TemporaryFolder {
- public:
-  TemporaryFolder();
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder();
-
-  std::filesystem::path operator/(std::string_view name) const { return path_ / name; }
-
- private:
-  std::filesystem::path path_;
-};
 
 }  // namespace offsim

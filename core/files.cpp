@@ -1,11 +1,7 @@
 #include "offsim/core/files.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
-#include <cerrno>
-#include <cstdlib>
-#include <cstring>
 #include <vector>
 
 #include "offsim/core/error.hpp"
@@ -55,22 +51,6 @@ void copy_stream(const std::filesystem::path& from, const std::filesystem::path&
   OutputStream output(to);
   for (std::string_view piece = input.next(); !piece.empty(); piece = input.next()) output.write(piece);
   output.commit();
-}
-
-TemporaryFolder::TemporaryFolder() {
-  const char* chosen = std::getenv("TMPDIR");
-  const std::filesystem::path parent = chosen != nullptr && *chosen != '\0' ? chosen : "/tmp";
-  std::string name = (std::filesystem::absolute(parent) / "offsim-XXXXXX").string();
-  if (mkdtemp(name.data()) == nullptr) {
-    throw InputError(fmt::format("{}: cannot make a temporary folder: {}; set TMPDIR", parent.string(),
-                                 std::strerror(errno)));
-  }
-  path_ = name;
-}
-
-TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
 }
 
 }  // namespace offsim

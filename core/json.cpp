@@ -7,6 +7,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "offsim/core/encoding.hpp"
 #include "offsim/core/ids.hpp"
 #include "offsim/core/json_tree.hpp"
 #include "offsim/core/text.hpp"
@@ -23,6 +24,15 @@ std::string letters_of(std::string_view name) {
   std::string letters = lowercase(trim(name));
   std::erase_if(letters, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
   return letters;
+}
+
+// "duration_ns", "time_ms" and "launch_count" all have a word of "time_ns" or "launches", or its stem.
+bool share_a_word(std::string_view key, std::string_view valid) {
+  constexpr std::size_t kStem = 5;
+  return std::ranges::any_of(split(valid, '_'), [&](const std::string& word) {
+    return word.size() > 3 ? lowercase(key).find(word.substr(0, kStem)) != std::string::npos
+                           : word == "ns" && lowercase(key).ends_with("_ns");
+  });
 }
 
 // Searching on error spares every successful read from carrying its path.
@@ -143,6 +153,25 @@ void JsonValue::allow_keys(const std::vector<std::string>& valid) const {
     if (seen[known - valid.begin()]) throw error(fmt::format("has {} twice; keep one", quote(*known)));
     seen[known - valid.begin()] = true;
   }
+}
+
+std::vector<std::string> JsonValue::extra_keys(std::initializer_list<std::string_view> valid) const {
+  std::vector<std::string> extra;
+  if (!is_object()) return extra;  // its reader says so
+  for (const JsonNode* member = value_->first_child(); member != value_->next(); member = member->next()) {
+    const std::string& key = *member->key;
+    if (std::ranges::count(valid, key) > 0 ||
+        std::ranges::any_of(valid, [&](std::string_view name) { return same_but_for_case(name, key); }))
+      continue;
+    std::vector<std::string> absent(valid.begin(), valid.end());
+    std::erase_if(absent, [&](const std::string& name) { return find(name).has_value(); });
+    const auto similar =
+        std::ranges::find_if(absent, [&](const auto& name) { return share_a_word(key, name); });
+    if (const auto meant = similar != absent.end() ? *similar : nearest_name(key, absent))
+      throw error(fmt::format("has an unknown key {}; did you mean {}?", quote(key), *meant));
+    extra.push_back(key);
+  }
+  return extra;
 }
 
 std::vector<JsonValue> JsonValue::items() const {

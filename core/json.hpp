@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <limits>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
@@ -34,6 +35,9 @@ class JsonValue {
   [[nodiscard]] std::optional<JsonValue> find(std::string_view key) const;  // null counts as absent
   [[nodiscard]] std::vector<std::string> keys() const;
   void allow_keys(const std::vector<std::string>& valid) const;
+  // For formats that may carry keys of the user's own: gives those, and refuses one that resembles an
+  // absent valid key.
+  [[nodiscard]] std::vector<std::string> extra_keys(std::initializer_list<std::string_view> valid) const;
   [[nodiscard]] std::vector<JsonValue> items() const;
   [[nodiscard]] std::vector<JsonValue> items(std::size_t count) const;
 

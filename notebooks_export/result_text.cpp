@@ -103,10 +103,11 @@ std::string heading_text(const Workload& workload, const Machine& machine) {
   const Stage& stage = workload.stages[workload.repeated_stage];
   const std::size_t steps = stage.passes.size();
   return fmt::format("{}, {} step{}{}, on {} with {} of device memory and a {:.3g} GB/s link\n{}\n",
-                     workload.name, steps, steps == 1 ? "" : "s",
-                     workload.stages.size() > 1 ? " of " + stage.name : "", machine.name,
+                     printable(workload.name), steps, steps == 1 ? "" : "s",
+                     workload.stages.size() > 1 ? " of " + printable(stage.name) : "",
+                     printable(machine.name),
                      machine.device_memory ? format_bytes(*machine.device_memory) : "any amount",
-                     machine.pinned_upload_rate.value / 1e9, describe_basis(machine));
+                     machine.pinned_upload_rate.value / 1e9, printable(describe_basis(machine)));
 }
 
 std::string prediction_text(const Prediction& prediction, const Machine& machine) {
@@ -158,7 +159,8 @@ std::string hazards_text(const std::vector<Hazard>& hazards) {
   std::map<HazardKind, std::size_t> seen;
   for (const Hazard& hazard : hazards) {
     if (++seen[hazard.kind] > kShownOfEachKind) continue;
-    text += fmt::format("  {} in pass {}: {}\n", name_of(hazard.kind), hazard.pass, hazard.message);
+    text +=
+        fmt::format("  {} in pass {}: {}\n", name_of(hazard.kind), hazard.pass, printable(hazard.message));
   }
   for (const auto& [kind, count] : seen) {
     if (count <= kShownOfEachKind) continue;

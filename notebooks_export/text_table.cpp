@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "offsim/core/text.hpp"
+
 namespace offsim {
 namespace {
 
@@ -11,10 +13,11 @@ std::size_t characters_in(std::string_view utf8) {
 
 }  // namespace
 
-std::string format_table(const std::vector<TextRow>& rows, std::string_view alignment) {
+std::string format_table(std::vector<TextRow> rows, std::string_view alignment) {
   std::vector<std::size_t> widths(alignment.size());
-  for (const TextRow& row : rows) {
+  for (TextRow& row : rows) {
     for (std::size_t column = 0; column < row.size(); ++column) {
+      row[column] = printable(row[column]);
       widths.at(column) = std::max(widths.at(column), characters_in(row[column]));
     }
   }

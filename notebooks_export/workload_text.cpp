@@ -54,12 +54,14 @@ std::string order_text(const Workload& workload, ComponentId component) {
 }  // namespace
 
 std::string workload_text(const Workload& workload) {
-  std::string text = workload.name + (workload.description.empty() ? "" : ": " + workload.description) + "\n";
+  std::string text =
+      printable(workload.name + (workload.description.empty() ? "" : ": " + workload.description)) + "\n";
   if (!workload.recorded_on.empty()) {
     std::vector<std::string> versions;
     for (const auto& [library, version] : workload.libraries)
       versions.push_back(fmt::format("{} {}", library, version));
-    text += fmt::format("Recorded on {} with {}\n", workload.recorded_on, join(versions, ", "));
+    text += fmt::format("Recorded on {} with {}\n", printable(workload.recorded_on),
+                        printable(join(versions, ", ")));
   }
   std::vector<TextRow> rows{{"component", "class", "parameters", "tensors", "weights", "one pass"}};
   for (const ComponentId id : workload.components.ids()) {
@@ -70,7 +72,7 @@ std::string workload_text(const Workload& workload) {
   if (workload.components.size() > 1) rows.push_back(totals_row("all", "", totals(workload)));
   std::vector<std::string> stages;
   for (const Stage& stage : workload.stages)
-    stages.push_back(fmt::format("{} x{}", stage.name, stage.passes.size()));
+    stages.push_back(fmt::format("{} x{}", printable(stage.name), stage.passes.size()));
   text += fmt::format("\n{}\nStages: {}\n", format_table(rows, "llrrrr"), join(stages, ", "));
   for (const ComponentId id : workload.components.ids()) text += order_text(workload, id);
   return text;

@@ -16,6 +16,7 @@
 #include <charconv>
 #include <string>
 
+#include "offsim/core/encoding.hpp"
 #include "offsim/core/error.hpp"
 #include "offsim/profiler/trace_mending.hpp"
 
@@ -30,12 +31,7 @@ class MendedText {
  public:
   using Ch = char;
 
-  explicit MendedText(InputStream& input) : input_(input) {
-    refill();
-    if (std::string_view(buffer_).starts_with("\xEF\xBB\xBF")) {
-      for (int mark = 0; mark < 3; ++mark) Take();
-    }
-  }
+  explicit MendedText(InputStream& input) : input_(input) { refill(); }
 
   [[nodiscard]] char Peek() const { return *at_; }
   char Take() {
@@ -75,7 +71,7 @@ class MendedText {
     end_ = at_ + buffer_.size() - (piece.empty() ? 0 : kHeldBack);
   }
 
-  InputStream& input_;
+  TextStream input_;
   std::string buffer_;
   const char* at_ = nullptr;
   const char* end_ = nullptr;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "offsim/core/encoding.hpp"
 #include "offsim/core/error.hpp"
 #include "offsim/core/file_streams.hpp"
 #include "offsim/core/text.hpp"
@@ -53,8 +54,8 @@ Content content_of(const std::filesystem::path& path) {
   if (head.starts_with("SQLite format 3")) return Content::Sqlite;
   const std::string ending = lowercase(path.extension().string());
   if (head.starts_with("NVIDIA Tegra Profiler Report")) return Content::NsysReport;
-  if (head.starts_with("\xEF\xBB\xBF")) head.remove_prefix(3);
-  head = trim(head);
+  const std::string text = decode_text(head);
+  head = trim(text);
   if (head.empty() && input.next().empty()) return Content::Empty;
   if (!head.empty() && head[0] != '{' && head[0] != '[')
     return ending == ".nsys-rep" || ending == ".qdrep" ? Content::NsysReport : Content::Foreign;

@@ -1,59 +1,85 @@
 #include "offsim/replay/scratch_folder.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
+#include <utility>
 
 #include "offsim/core/error.hpp"
+#include "offsim/core/temporary.hpp"
 #include "offsim/replay/backend.hpp"
 
 namespace offsim {
 namespace {
 
-Unavailable disk_failure(const std::string& path) {
-  return Unavailable{
-      fmt::format("cannot write {}: {}; point TMPDIR at a folder with room", path, std::strerror(errno))};
+// What a small file leaves of this is a hole, which takes no room.
+constexpr std::int64_t kExtentBytes = 16 << 20;
+
+Unavailable disk_failure() {
+  return Unavailable{fmt::format("cannot write in {}: {}; point TMPDIR at a folder with room",
+                                 temporary_root().string(), std::strerror(errno))};
 }
 
 }  // namespace
 
 ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  if (!folder_.empty()) std::filesystem::remove_all(folder_, ignored);
+  if (descriptor_ >= 0) close(descriptor_);
 }
 
 void ScratchFolder::write(int file, Bytes offset, const std::byte* from, Bytes bytes) {
-  const std::filesystem::path path = path_of(file);
-  std::ofstream out(path, std::ios::binary | std::ios::in);
-  if (!out.is_open()) out.open(path, std::ios::binary);
-  out.seekp(offset.count());
-  out.write(reinterpret_cast<const char*>(from), bytes.count());
-  out.close();
-  if (!out) throw disk_failure(path.string());
+  File& target = files_[file];
+  const std::int64_t end = (offset + bytes).count();
+  while (std::ssize(target.extents) * kExtentBytes < end) target.extents.push_back(new_extent());
+  for (std::int64_t at = offset.count(); at < end;) {
+    const ssize_t count = pwrite(descriptor_, from + (at - offset.count()),
+                                 std::min(end - at, kExtentBytes - at % kExtentBytes),
+                                 target.extents[at / kExtentBytes] + at % kExtentBytes);
+    if (count <= 0) throw disk_failure();
+    at += count;
+  }
+  target.size = std::max(target.size, end);
 }
 
 void ScratchFolder::read(int file, Bytes offset, std::byte* to, Bytes bytes) {
-  std::ifstream in(path_of(file), std::ios::binary);
-  in.seekg(offset.count());
-  in.read(reinterpret_cast<char*>(to), bytes.count());
-  std::fill(to + in.gcount(), to + bytes.count(), kPoison);
+  const File& source = files_[file];
+  const std::int64_t end = std::min(source.size, (offset + bytes).count());
+  std::int64_t at = offset.count();
+  while (at < end) {
+    const ssize_t count =
+        pread(descriptor_, to + (at - offset.count()), std::min(end - at, kExtentBytes - at % kExtentBytes),
+              source.extents[at / kExtentBytes] + at % kExtentBytes);
+    if (count <= 0) break;
+    at += count;
+  }
+  std::fill(to + (at - offset.count()), to + bytes.count(), kPoison);
 }
 
-void ScratchFolder::remove(int file) { std::filesystem::remove(path_of(file)); }
-
-std::filesystem::path ScratchFolder::path_of(int file) {
-  if (folder_.empty()) {
-    const char* parent = std::getenv("TMPDIR");
-    std::string name =
-        fmt::format("{}/offsim-XXXXXX", parent != nullptr && *parent != '\0' ? parent : "/tmp");
-    if (mkdtemp(name.data()) == nullptr) throw disk_failure(name);
-    folder_ = name;
+void ScratchFolder::remove(int file) {
+  for (const std::int64_t extent : files_[file].extents) {
+    // Where holes cannot be made, the extent is left as it is, so that no later file reads its bytes.
+    if (fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, extent, kExtentBytes) == 0)
+      free_extents_.push_back(extent);
   }
-  return folder_ / std::to_string(file);
+  files_.erase(file);
+}
+
+std::int64_t ScratchFolder::new_extent() {
+  if (descriptor_ < 0) {
+    const auto held = hold_off_signals();
+    std::string name = temporary_root() / "offsim-XXXXXX";
+    descriptor_ = mkostemp(name.data(), O_CLOEXEC);
+    if (descriptor_ < 0) throw disk_failure();
+    unlink(name.c_str());
+  }
+  if (free_extents_.empty()) return std::exchange(end_, end_ + kExtentBytes);
+  const std::int64_t extent = free_extents_.back();
+  free_extents_.pop_back();
+  return extent;
 }
 
 }  // namespace offsim

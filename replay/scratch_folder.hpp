@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstddef>
-#include <filesystem>
+#include <cstdint>
+#include <map>
+#include <vector>
 
 #include "offsim/core/units.hpp"
 
 namespace offsim {
 
-// A private folder of numbered files under TMPDIR, made on first use and removed with the object.
+// Numbered files under TMPDIR. They are parts of one file without a name, which is made on first use and
+// vanishes however the process ends.
 class ScratchFolder {
  public:
   ScratchFolder() = default;
@@ -16,14 +19,22 @@ class ScratchFolder {
   ~ScratchFolder();
 
   void write(int file, Bytes offset, const std::byte* from, Bytes bytes);
-  // What was never written reads as poison.
+  // What lies past the end of a file reads as poison.
   void read(int file, Bytes offset, std::byte* to, Bytes bytes);
   void remove(int file);
 
  private:
-  std::filesystem::path path_of(int file);
+  struct File {
+    std::vector<std::int64_t> extents;  // where each of its equal parts starts
+    std::int64_t size = 0;
+  };
 
-  std::filesystem::path folder_;
+  std::int64_t new_extent();
+
+  int descriptor_ = -1;
+  std::map<int, File> files_;
+  std::vector<std::int64_t> free_extents_;
+  std::int64_t end_ = 0;
 };
 
 }  // namespace offsim

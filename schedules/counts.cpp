@@ -113,4 +113,14 @@ Counts count_all_passes(const Program& program) {
   return all;
 }
 
+double count_run_operations(const Program& program) {
+  double count = 0;
+  for (const std::vector<Repeat>& stage : program.stages) {
+    for (const Repeat& repeat : stage)
+      count +=
+          static_cast<double>(program.bodies[repeat.body].ops.size()) * static_cast<double>(repeat.times);
+  }
+  return count;
+}
+
 }  // namespace offsim

@@ -33,5 +33,7 @@ struct ProgramCounts {
 ProgramCounts count_operations(const Program& program);
 // The passes together: sums, the largest `peak_weight_bytes` and the last `end_weight_bytes`.
 Counts count_all_passes(const Program& program);
+// How many operations the passes issue, repeats included.
+double count_run_operations(const Program& program);
 
 }  // namespace offsim

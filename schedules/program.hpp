@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <variant>
@@ -211,6 +212,8 @@ struct Program {
   std::int32_t signal_count = 0;
   Table<LabelId, std::string> labels;
   Table<TimedId, TimedWork> timed;
+  // Lowers the same schedule for another path of the workload.
+  std::function<Program(const Workload&)> source;
 };
 
 }  // namespace offsim

@@ -39,10 +39,10 @@ std::string text_of(const PythonCode& code) {
 std::string python_string(std::string_view text) {
   std::string literal = "\"";
   for (const char letter : text) {
-    if (letter == '"' || letter == '\\' || letter == '\n' || letter == '\r') literal += '\\';
-    literal += letter == '\n' ? 'n' : letter == '\r' ? 'r' : letter;
+    if (letter == '"' || letter == '\\') literal += '\\';
+    literal += letter;
   }
-  return literal + "\"";
+  return printable(literal) + "\"";
 }
 
 std::string python_module(const Workload& workload, ComponentId component) {
@@ -58,7 +58,7 @@ std::optional<std::string> flags_for(const Workload& workload, std::string_view 
   for (const Assignment& assignment : parsed.assignments) {
     if (assignment.policy->flags == nullptr) return std::nullopt;
     components_with[assignment.policy->flags(workload, assignment.options)].push_back(
-        workload.components[assignment.component].name);
+        shell_word(workload.components[assignment.component].name));
   }
   if (components_with.size() == 1) return components_with.begin()->first;
   std::vector<std::string> lines;

@@ -69,11 +69,38 @@ Loads draw_loads(const Router& router, std::int64_t unchosen, Dice& dice) {
   return loads;
 }
 
+std::vector<std::size_t> eligible_experts(const Router& router) {
+  std::vector<std::size_t> experts;
+  for (std::size_t expert = 0; expert < router.shares.size(); ++expert) {
+    if (router.shares[expert] > 0) experts.push_back(expert);
+  }
+  return experts;
+}
+
+// Among many experts, turns advance by whole choices, which still calls each.
+std::size_t stride_of(const Router& router) {
+  constexpr std::size_t kFewExperts = 8;
+  return router.shares.size() <= kFewExperts ? 1 : static_cast<std::size_t>(router.top_k);
+}
+
+// See Routing::first_turn. Hazards do not depend on how many tokens an expert gets.
+Loads loads_in_turn(const Router& router, std::int64_t unchosen, std::size_t turn, bool takes_most) {
+  const std::vector<std::size_t> experts = eligible_experts(router);
+  const std::int64_t count =
+      takes_most ? std::min(std::ssize(experts), router.top_k * router.tokens) : router.top_k;
+  Loads loads(router.shares.size(), unchosen);
+  const std::size_t start = turn == 0 ? 0 : 1 + (turn - 1) * stride_of(router);  // out of step with the first
+  for (std::int64_t taken = 0; taken < count; ++taken) loads[experts[(start + taken) % experts.size()]] = 1;
+  return loads;
+}
+
 struct RoutedPass {
   Pass recorded;
   std::vector<Site> sites;
   std::vector<Router> routers;
   std::map<std::vector<Loads>, PassId> drawn;
+  std::size_t draws = 0;
+  std::size_t turns = 1;
 };
 
 class RoutedPasses {
@@ -88,7 +115,12 @@ class RoutedPasses {
     RoutedPass& pass = routed(id);
     if (pass.sites.empty()) return id;
     std::vector<Loads> loads;
+    const std::size_t turn = (routing_.first_turn.value_or(0) + pass.draws++) % pass.turns;
     for (const Router& router : pass.routers) {
+      if (routing_.first_turn) {
+        loads.push_back(loads_in_turn(router, unchosen_, turn, turn + 1 == pass.turns));
+        continue;
+      }
       weighings_ += static_cast<double>(router.tokens) * static_cast<double>(router.top_k) *
                     static_cast<double>(router.shares.size());
       refuse_beyond(weighings_, kMostWeighings, "choices");
@@ -102,6 +134,8 @@ class RoutedPasses {
     }
     return entry->second;
   }
+
+  std::size_t turns_of(PassId id) { return routed(id).turns; }
 
   // What was drawn from, as "2 of 4 experts for each of 4096 tokens".
   [[nodiscard]] std::string summary() const {
@@ -137,6 +171,7 @@ class RoutedPasses {
     for (const Site& site : pass.sites) {
       const Router& router = pass.routers.emplace_back(router_of(workload_, site, routing_));
       everyone.emplace_back(router.shares.size(), 1);
+      pass.turns = std::max(pass.turns, (eligible_experts(router).size() - 1) / stride_of(router) + 3);
     }
     // No stage runs this any more. It tells a prefetcher what the drawn passes may need.
     workload_.passes[id] = rerouter_.reroute(pass.recorded, pass.sites, everyone);
@@ -155,6 +190,16 @@ class RoutedPasses {
 
 }  // namespace
 }  // namespace routing
+
+std::size_t count_turns(const Workload& workload, const Routing& routing) {
+  Workload scratch = workload;
+  routing::RoutedPasses routed(scratch, routing, 0);
+  std::size_t turns = 1;
+  for (const Stage& stage : workload.stages) {
+    for (const PassId pass : stage.passes) turns = std::max(turns, routed.turns_of(pass));
+  }
+  return turns;
+}
 
 void draw_routing(Workload& workload, const Routing& routing, std::uint32_t seed) {
   routing::RoutedPasses routed(workload, routing, seed);

@@ -40,6 +40,8 @@ Program lower(const Workload& workload, std::string_view schedule) {
     return assignment.policy->hooks({builder, weights, component, assignment.options, peers[component]});
   });
   program.schedule = parsed.spelling;
+  if (workload.other_paths)
+    program.source = [text = std::string(schedule)](const Workload& other) { return lower(other, text); };
   return program;
 }
 

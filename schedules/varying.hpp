@@ -51,7 +51,13 @@ struct Routing {
   std::vector<double> shares;  // or to these
   std::optional<std::int64_t> top_k;
   std::optional<std::int64_t> tokens;
+  // With this nothing is drawn. Pass after pass, each router takes its next turn, starting from this one:
+  // as few neighbouring experts as it can, further along each time, and last as many as it can.
+  std::optional<std::size_t> first_turn;
 };
+
+// Of the router that has most.
+std::size_t count_turns(const Workload& workload, const Routing& routing);
 
 // Replaces the recorded routing of every list called `experts`.
 void draw_routing(Workload& workload, const Routing& routing, std::uint32_t seed);

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "offsim/core/error.hpp"
 #include "offsim/core/progress.hpp"
 #include "offsim/sim/cycle_finder.hpp"
 #include "offsim/sim/event_device.hpp"
@@ -207,8 +208,19 @@ bool fits_device(const Timing& timing, const Machine& machine) {
 
 }  // namespace
 
+void check_timeline_size(const Program& program) {
+  const double operations = count_run_operations(program);
+  if (operations <= kMostTimelineOperations) return;
+  throw InputError(
+      fmt::format("the run has {:.0f} operations, above the limit of {:.0f} for a timeline or a replay, "
+                  "which must fit in "
+                  "memory; give fewer --steps or --calls",
+                  operations, kMostTimelineOperations));
+}
+
 Timing run_engine(const Workload& workload, const Program& program, const Machine& machine,
                   ShortCuts short_cuts, Timeline* timeline) {
+  if (timeline != nullptr) check_timeline_size(program);
   Timing timing = run_exactly(workload, program, machine, short_cuts, timeline);
   if (const std::optional<OutOfMemory> failure = timing.out_of_memory) {
     Machine unlimited = machine;

@@ -14,6 +14,11 @@ struct ShortCuts {
   std::size_t* skipped_passes = nullptr;  // if given, is told how many were skipped
 };
 
+// A timeline takes about 200 bytes for each operation while it is written.
+inline constexpr double kMostTimelineOperations = 1e7;
+// Refuses a run above that.
+void check_timeline_size(const Program& program);
+
 Timing run_engine(const Workload& workload, const Program& program, const Machine& machine,
                   ShortCuts short_cuts, Timeline* timeline = nullptr);
 

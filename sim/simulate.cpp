@@ -8,6 +8,7 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/schedules/compiled.hpp"
+#include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/workloads/compilation.hpp"
 
@@ -115,7 +116,7 @@ Prediction summarize(const Workload& workload, const Program& program, const Mac
   Prediction prediction{.schedule = program.schedule,
                         .notes = program.notes,
                         .timing = run_engine(workload, program, machine, timeline),
-                        .hazards = find_hazards(workload, program),
+                        .hazards = find_hazards_on_any_path(workload, program),
                         .counts = count_all_passes(program),
                         .context = machine.context};
   const Timing& timing = prediction.timing;

@@ -19,6 +19,7 @@ namespace offsim {
 namespace {
 
 constexpr std::size_t kMaxPoints = 1'000'000;
+constexpr std::size_t kMaxStagesOfRows = 4'000'000;  // each takes about 1 kB in the result
 // A row's time on the whole device differs a little from that within the plan's margin.
 constexpr double kCloseRival = 1.1;
 
@@ -61,9 +62,11 @@ using Outcome = std::variant<SweepRow, std::string>;
 Outcome row_for(const Workload& workload, const Machine& machine, const std::string& schedule) {
   try {
     const std::string limited = with_memory_limit(schedule, machine);
-    return SweepRow{.prediction = summarize(workload, lower(workload, limited), machine),
-                    .python = python_for(workload, limited),
-                    .flags = flags_for(workload, limited)};
+    SweepRow row{.prediction = summarize(workload, lower(workload, limited), machine),
+                 .python = python_for(workload, limited),
+                 .flags = flags_for(workload, limited)};
+    row.prediction.timing.passes = std::vector<Nanoseconds>();  // many long runs would fill the memory
+    return row;
   } catch (const RejectedOptions& rejection) {
     return fmt::format("{}: {}", schedule, rejection.what());
   }
@@ -78,6 +81,11 @@ Outcome tuned_row(const Workload& workload, const Machine& machine, const Policy
 Sweep unranked_sweep(const Workload& workload, const Machine& machine,
                      const std::vector<const Policy*>& tuned, Bytes margin,
                      const std::vector<std::string>& points) {
+  if ((tuned.size() + points.size()) * workload.stages.size() > kMaxStagesOfRows) {
+    throw InputError(
+        fmt::format("the sweep's rows pass the limit of {} stages in all; give fewer --calls or points",
+                    kMaxStagesOfRows));
+  }
   // Tuning takes longest, so it starts first.
   std::vector<Outcome> outcomes(tuned.size() + points.size());
   std::atomic<std::size_t> done = 0;

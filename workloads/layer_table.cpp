@@ -10,6 +10,7 @@
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/workloads/load.hpp"
+#include "offsim/workloads/total_rows.hpp"
 
 namespace offsim {
 namespace {
@@ -52,6 +53,36 @@ std::string settled(std::string cell, std::optional<char> decimals, bool is_size
       fmt::format("{} is {}, where '{}' may mark decimals or thousands, since other rows have '{}' for "
                   "decimals; use one mark",
                   what, quote(cell), cell[*at], *decimals));
+}
+
+// Where decimals have a comma, spreadsheets separate cells by semicolons or tabs, and 1.250 is 1250.
+// Tabs are as common elsewhere, so there it takes a whole number in the same column to raise the doubt.
+void refuse_doubtful_points(const CsvTable& table, std::string_view origin) {
+  for (const std::size_t column : {1, 2}) {
+    const auto is_whole = [&](const CsvRow& row) {
+      return row.cells[column] != "0" && row.cells[column].find_first_not_of(kDigits) == std::string::npos;
+    };
+    if (table.separator != ';' && (table.separator != '\t' || std::ranges::none_of(table.rows, is_whole)))
+      continue;
+    for (const CsvRow& row : table.rows) {
+      const std::string& cell = row.cells[column];
+      if (const auto at = doubtful_mark(cell); !at || cell[*at] != '.') continue;
+      throw InputError(fmt::format(
+          "{}:{}: {} is {}, which is ambiguous: between {} a point may mark decimals or thousands; write it "
+          "without the mark, or with fewer or more than three decimals",
+          origin, row.line, column == 1 ? "bytes" : "compute_ms", quote(cell),
+          table.separator == ';' ? "semicolons" : "tabs"));
+    }
+  }
+}
+
+// A size and a time, as far as their looks go: digits, and at most a unit after them.
+bool has_figures(const std::vector<std::string>& cells) {
+  return std::ranges::all_of(std::span(cells).subspan(1), [](std::string_view cell) {
+    constexpr std::size_t kLongestUnit = std::string_view(" seconds").size();
+    const std::size_t first = cell.find_first_of(kDigits);
+    return first <= 1 && cell.size() - cell.find_last_of(kDigits) <= kLongestUnit + 1;
+  });
 }
 
 bool ends_in_unit(std::string_view cell) {
@@ -197,25 +228,29 @@ class TableBuilder {
 }  // namespace
 
 Workload parse_layer_table(std::string_view csv, std::string_view origin) {
-  const std::vector<CsvRow> rows = read_csv(csv, {"name", "bytes", "compute_ms"}, origin);
-  if (rows.empty())
+  const CsvTable table = read_csv(csv, {"name", "bytes", "compute_ms"}, has_figures, origin);
+  if (table.rows.empty())
     throw InputError(fmt::format("{}: no layers below the header; add a row for each", origin));
-  if (const std::string last = lowercase(rows.back().cells[0]);
-      last == "total" || last == "totals" || last == "sum") {
-    throw InputError(fmt::format(
-        "{}:{}: the row {} would count every layer twice; remove it, or rename it if it is a layer", origin,
-        rows.back().line, quote(rows.back().cells[0])));
-  }
-  const std::optional<char> decimals = decimal_mark(rows);
-  TableBuilder builder(origin);
-  for (const CsvRow& row : rows) {
-    const std::string place = fmt::format("{}:{}", origin, row.line);
-    const std::string size = place + ": bytes";
-    const std::string time = place + ": compute_ms";
+  const auto place = [&](std::size_t index) { return fmt::format("{}:{}", origin, table.rows[index].line); };
+  const std::optional<char> decimals = decimal_mark(table.rows);
+  if (!decimals) refuse_doubtful_points(table, origin);
+  std::vector<LayerRow> layers;
+  for (const CsvRow& row : table.rows) {
+    const std::string size = place(layers.size()) + ": bytes";
+    const std::string time = place(layers.size()) + ": compute_ms";
     const Bytes bytes = parse_size(settled(row.cells[1], decimals, true, size), size);
-    builder.add_row(row.cells[0], bytes,
-                    parse_milliseconds(settled(row.cells[2], decimals, false, time), time), place);
+    layers.push_back(
+        {row.cells[0], bytes, parse_milliseconds(settled(row.cells[2], decimals, false, time), time)});
   }
+  if (const auto total = find_total_row(layers)) {
+    throw InputError(
+        fmt::format("{}: the row {} is a total, and would count layers twice; remove it, or if it is a "
+                    "layer, give it a numbered name such as head.0",
+                    place(*total), quote(layers[*total].name)));
+  }
+  TableBuilder builder(origin);
+  for (std::size_t index = 0; index < layers.size(); ++index)
+    builder.add_row(layers[index].name, layers[index].bytes, layers[index].time, place(index));
   return std::move(builder).finish();
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "offsim/core/encoding.hpp"
 #include "offsim/core/error.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/text.hpp"
@@ -12,6 +13,8 @@
 
 namespace offsim {
 namespace {
+
+constexpr std::size_t kTellingHead = 1 << 16;  // bytes, of which the first letter shows JSON
 
 bool is_file(std::string_view name) {
   std::error_code ignored;
@@ -22,7 +25,8 @@ Workload load_file(std::string_view path) {
   const std::string text = read_file(path);
   const std::string extension = lowercase(std::filesystem::path(path).extension().string());
   const bool is_json =
-      extension == ".json" || (extension != ".csv" && trim(decode_text(text)).starts_with('{'));
+      extension == ".json" ||
+      (extension != ".csv" && trim(decode_text(text.substr(0, kTellingHead))).starts_with('{'));
   return is_json ? parse_workload(text, path) : parse_layer_table(text, path);
 }
 

@@ -106,6 +106,7 @@ struct Stage {
 };
 
 struct Compilation;  // compilation.hpp
+struct OtherPaths;   // schedules/other_paths.hpp
 
 struct Workload {
   std::string name;
@@ -126,6 +127,7 @@ struct Workload {
   std::shared_ptr<const Compilation> compilation;  // none: eager, and nothing observed
   std::map<std::string, std::string> settings;     // the shape options behind it, such as height: 1024
   std::vector<std::string> assumptions;            // what was assumed and not recorded, as sentences
+  std::shared_ptr<const OtherPaths> other_paths;   // where this one was drawn at random
 };
 
 // Sets `repeated_stage` and `period` from the stages.

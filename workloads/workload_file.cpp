@@ -212,12 +212,53 @@ Stage read_stage(const JsonValue& json, const std::vector<Ranges>& components, s
   return stage;
 }
 
+// Refuses a misspelt key, and gives a note on the others that the format lacks.
+std::optional<std::string> check_workload_keys(const JsonValue& root) {
+  std::set<std::string> ignored;
+  const auto check = [&](const JsonValue& object, std::initializer_list<std::string_view> valid) {
+    for (const std::string& key : object.extra_keys(valid)) ignored.insert(quote(key));
+  };
+  const auto check_each = [&](const JsonValue& parent, std::string_view list,
+                              std::initializer_list<std::string_view> valid) {
+    if (const auto found = parent.find(list)) {
+      for (const JsonValue& item : found->items()) check(item, valid);
+    }
+  };
+  check(root, {"format", "version", "name", "description", "pipeline", "recorded_on", "libraries",
+               "components", "stages", "settings", "assumptions", "pass_times", "transfers", "compilation"});
+  check_each(root, "components", {"name", "modules", "tensors", "kernels", "passes"});
+  check_each(root, "stages", {"name", "component", "passes"});
+  check_each(root, "pass_times", {"component", "kernel_ns"});
+  for (const JsonValue& component : root["components"].items()) {
+    check_each(component, "modules", {"name", "class", "kind", "children", "tensors", "block_modules"});
+    check_each(component, "tensors", {"name", "kind", "dtype", "elements", "bytes", "shares"});
+    check_each(component, "kernels",
+               {"op", "kind", "dtype", "shape", "flops", "bytes", "strided", "time_ns", "launches"});
+    check_each(component, "passes", {"entry", "steps"});
+  }
+  if (const auto compilation = root.find("compilation")) {
+    check(*compilation, {"passes", "events"});
+    check_each(*compilation, "events", {"kind", "component", "layer", "place", "reason", "count", "time_ns"});
+  }
+  if (const auto settings = root.find("settings")) {
+    for (const std::string& key : settings->keys()) {
+      if (key != "passes_per_step" && nearest_name(key, {"passes_per_step"}))
+        throw settings->error(
+            fmt::format("has an unknown key {}; did you mean passes_per_step?", quote(key)));
+    }
+  }
+  if (ignored.empty()) return std::nullopt;
+  return "These keys of the workload file mean nothing to offsim: " +
+         join({ignored.begin(), ignored.end()}, ", ");
+}
+
 }  // namespace
 
 Workload parse_workload(std::string_view json, std::string_view origin) {
   const JsonFile file(json, origin);
   file.expect_format("offsim-workload", kWorkloadVersion);
   const JsonValue root = file.root();
+  const std::optional<std::string> note_on_keys = check_workload_keys(root);
   Workload workload{.name = root["name"].text(),
                     .description = optional_text(root, "description"),
                     .pipeline = optional_text(root, "pipeline"),
@@ -231,6 +272,7 @@ Workload parse_workload(std::string_view json, std::string_view origin) {
   if (const auto assumptions = root.find("assumptions")) {
     for (const JsonValue& sentence : assumptions->items()) workload.assumptions.push_back(sentence.text());
   }
+  if (note_on_keys) workload.assumptions.push_back(*note_on_keys);
   std::vector<Ranges> components;
   for (const JsonValue& component : root["components"].items()) {
     components.push_back(read_component(component, workload));

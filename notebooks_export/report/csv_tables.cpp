@@ -4,7 +4,9 @@
 #include <cstdlib>
 
 #include "offsim/core/file_streams.hpp"
+#include "offsim/core/output_set.hpp"
 #include "offsim/core/progress.hpp"
+#include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/report/report.hpp"
 #include "offsim/notebooks_export/trace_layout.hpp"
 
@@ -83,29 +85,45 @@ void write_csv_memory(OutputStream& output, const Timeline& timeline) {
   }
 }
 
-}  // namespace
+struct KnownTable {
+  std::string_view name;
+  std::string_view start;  // of its file, by which it is told from a file of the user's
+};
 
-std::vector<std::string> possible_tables() {
-  return {"summary", "schedules", "spans",      "memory", "time_split", "stalls",
-          "bounds",  "budgets",   "components", "stages", "passes",     "groups",
-          "kernels", "layers",    "hazards",    "advice", "notes"};
+constexpr KnownTable kKnownTables[] = {{"summary", "command,"},
+                                       {"schedules", "schedule,total_s,step_s,"},
+                                       {"spans", "track,kind,name,layer,"},
+                                       {"memory", "counter,time_s,bytes\n"},
+                                       {"time_split", "run,total_s,compute_s,"},
+                                       {"stalls", "run,cause,count,time_s\n"},
+                                       {"bounds", "memory_bytes,bound_s\n"},
+                                       {"budgets", "memory_bytes,total_s,step_s,"},
+                                       {"components", "name,resident_bytes,"},
+                                       {"stages", "name,time_s,peak_device_bytes"},
+                                       {"passes", "pass,time_s"},
+                                       {"groups", "name,predicted_s,measured_s\n"},
+                                       {"kernels", "name,predicted_s,measured_s\n"},
+                                       {"layers", "name,depth,calls,kernels,"},
+                                       {"hazards", "kind,component,module,message\n"},
+                                       {"advice", "advice\n\""},
+                                       {"notes", "note\n\""}};
+
+bool is_exported_table(const std::filesystem::path& file, const KnownTable& table) {
+  if (std::error_code absent; !std::filesystem::is_regular_file(file, absent)) return false;
+  InputStream input(file);
+  std::string_view head = input.next();
+  if (constexpr std::string_view kShape = "shape,"; head.starts_with(kShape))
+    head.remove_prefix(kShape.size());
+  return head.starts_with(table.start);
 }
 
-std::vector<std::string> tables_of(const Report& report) {
-  std::vector<std::string> tables = possible_tables();
-  std::erase_if(tables, [&](const std::string& table) {
-    if (table == "spans") return report.timeline == nullptr;
-    if (table == "memory") return report.timeline == nullptr || report.timeline->counters.empty();
-    return table != "summary" && !report.tables.contains(table);
-  });
-  return tables;
+bool has_table(const Report& report, std::string_view table) {
+  if (table == "spans") return report.timeline != nullptr;
+  if (table == "memory") return report.timeline != nullptr && !report.timeline->counters.empty();
+  return table == "summary" || report.tables.contains(table);
 }
 
-std::filesystem::path table_path(const std::filesystem::path& path, std::string_view table) {
-  return std::filesystem::path(path).replace_extension(fmt::format(".{}.csv", table));
-}
-
-void write_table(const std::filesystem::path& path, const Report& report, const std::string& table) {
+void write_table(const std::filesystem::path& path, const Report& report, std::string_view table) {
   OutputStream output(path);
   if (table == "spans") {
     write_csv_spans(output, *report.timeline);
@@ -117,13 +135,62 @@ void write_table(const std::filesystem::path& path, const Report& report, const 
   output.commit();
 }
 
+}  // namespace
+
+std::vector<std::string> tables_of(const Report& report) {
+  std::vector<std::string> tables;
+  for (const KnownTable& table : kKnownTables) {
+    if (has_table(report, table.name)) tables.emplace_back(table.name);
+  }
+  return tables;
+}
+
+std::filesystem::path table_path(const std::filesystem::path& path, std::string_view table) {
+  return std::filesystem::path(path).replace_extension(fmt::format(".{}.csv", table));
+}
+
+std::set<std::filesystem::path> tables_beside(const std::filesystem::path& path) {
+  const std::string ending = lowercase(path.extension().string());
+  std::set<std::filesystem::path> paths;
+  if (ending != ".csv" && ending != ".ipynb") return paths;
+  for (const KnownTable& table : kKnownTables) paths.insert(table_path(path, table.name));
+  return paths;
+}
+
+void write_with_tables(const std::filesystem::path& path, const Report& report, std::string_view left_out,
+                       const std::function<void()>& write_main) {
+  std::set<std::filesystem::path> paths = tables_beside(path);
+  paths.insert(path);
+  OutputSet together(std::move(paths));
+  for (const KnownTable& table : kKnownTables) {
+    const std::filesystem::path file = table_path(path, table.name);
+    const bool is_earlier = is_exported_table(file, table);
+    if (!has_table(report, table.name) || table.name == left_out) {
+      if (is_earlier) OutputSet::remove(file);
+      continue;
+    }
+    if (std::error_code absent; !is_earlier && std::filesystem::file_size(file, absent) > 0 && !absent) {
+      throw InputError(
+          fmt::format("{}: a table of {} would replace this file, which is no table of an earlier export; "
+                      "choose another name",
+                      file.string(), path.string()));
+    }
+    write_table(file, report, table.name);
+  }
+  write_main();
+  together.commit();
+}
+
 void write_csv_tables(const std::filesystem::path& path, const Report& report) {
   const bool leads_with_spans = report.timeline != nullptr && report.summary.value("command", "") != "sweep";
   const std::string main = leads_with_spans                      ? "spans"
                            : report.tables.contains("schedules") ? "schedules"
                                                                  : "summary";
-  for (const std::string& table : tables_of(report))
-    write_table(table == main ? path : table_path(path, table), report, table);
+  // A notebook of the same name loads the main table from beside it too.
+  std::error_code absent;
+  const bool has_notebook =
+      std::filesystem::exists(std::filesystem::path(path).replace_extension(".ipynb"), absent);
+  write_with_tables(path, report, has_notebook ? "" : main, [&] { write_table(path, report, main); });
 }
 
 }  // namespace offsim

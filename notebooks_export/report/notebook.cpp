@@ -72,16 +72,13 @@ Json notebook_cells(const Json& files, const std::vector<std::string>& tables) {
 void write_notebook(const std::filesystem::path& path, const Report& report) {
   const std::vector<std::string> tables = tables_of(report);
   Json files = Json::object();
-  for (const std::string& table : tables) {
-    write_table(table_path(path, table), report, table);
-    files[table] = table_path(path, table).filename().string();
-  }
+  for (const std::string& table : tables) files[table] = table_path(path, table).filename().string();
   Json notebook{{"cells", notebook_cells(files, tables)}, {"nbformat", 4}, {"nbformat_minor", 5}};
   notebook["metadata"]["kernelspec"] = {
       {"display_name", "Python 3"}, {"language", "python"}, {"name", "python3"}};
   notebook["metadata"]["language_info"]["name"] = "python";
   notebook["metadata"]["offsim"] = {{"format", "offsim-notebook"}, {"version", 1}};
-  write_file(path, dump_json(notebook, 1) + "\n");
+  write_with_tables(path, report, "", [&] { write_file(path, dump_json(notebook, 1) + "\n"); });
 }
 
 }  // namespace offsim

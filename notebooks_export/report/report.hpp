@@ -1,7 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -42,8 +44,12 @@ void write_notebook(const std::filesystem::path& path, const Report& report);
 
 // run.ipynb and run.csv have their spans in run.spans.csv.
 std::filesystem::path table_path(const std::filesystem::path& path, std::string_view table);
-std::vector<std::string> possible_tables();
+// All that a report of this name may write or remove beside itself.
+std::set<std::filesystem::path> tables_beside(const std::filesystem::path& path);
 std::vector<std::string> tables_of(const Report& report);
-void write_table(const std::filesystem::path& path, const Report& report, const std::string& table);
+// Writes the tables beside `path` but one, and removes those left from an earlier export. They change
+// together with what `write_main` writes to `path`.
+void write_with_tables(const std::filesystem::path& path, const Report& report, std::string_view left_out,
+                       const std::function<void()>& write_main);
 
 }  // namespace offsim

@@ -27,12 +27,14 @@ if TYPE_CHECKING:
 _ERROR_OF_STATUS = {2: InputError, 3: UnavailableError}
 _PRINTING_OPTIONS = ("--json", "--format")  # Python always takes JSON
 _POLL_S = 0.05
+_Outcome = tuple[int, bytes, list[bytes], bytes, list[bytes]]
 
 
 class Answer(NamedTuple):
     fields: Json  # what --json prints
     notes: list[str]  # what goes to standard error
     passed: bool  # the exit status is 0
+    inputs: list[Path]  # the files that were read, which saving the answer must not replace
 
 
 @functools.cache
@@ -100,7 +102,9 @@ def call(command: str, values: Mapping[str, object]) -> Answer:
     with scratch_folder() as scratch:
         words = {option.name: _words(key, option, given.get(key), scratch) for key, option in options.items()}
         bar = ProgressBar(None if progress is None else bool(progress))
-        status, output, notes, error = _run_watched(commands()[command], {**words, "--json": [b"on"]}, bar)
+        status, output, notes, error, read = _run_watched(
+            commands()[command], {**words, "--json": [b"on"]}, bar
+        )
 
     def text_of(printed: bytes) -> str:
         """An object that stood for a file is named without the temporary folder."""
@@ -108,7 +112,8 @@ def call(command: str, values: Mapping[str, object]) -> Answer:
 
     if error:
         raise _ERROR_OF_STATUS.get(status, OffsimError)(text_of(error))
-    return Answer(json.loads(text_of(output)), list(map(text_of, notes)), status == 0)
+    inputs = [Path(os.fsdecode(path)).absolute() for path in read]
+    return Answer(json.loads(text_of(output)), list(map(text_of, notes)), status == 0, inputs)
 
 
 def _words(keyword: str, option: Option, value: object, scratch: Path) -> list[bytes]:
@@ -126,8 +131,6 @@ def _words(keyword: str, option: Option, value: object, scratch: Path) -> list[b
     if not items:
         raise InputError(f"{keyword} is empty; give at least one value, or leave it out")
     words = [word_of(keyword, _as_file(item, scratch)) for item in items]
-    if option.value_name == "RATE" and isinstance(value, numbers.Real):
-        words[0] += "B/s"
     if option.arity is not core.Arity.MANY:
         # Names that belong together are joined by commas, and alternatives by bars.
         words = [("," if "," in option.value_name else "|").join(words)]
@@ -142,14 +145,12 @@ def _as_file(value: object, scratch: Path) -> object:
     return path
 
 
-def _run_watched(
-    command: Command, words: dict[str, list[bytes]], bar: ProgressBar
-) -> tuple[int, bytes, list[bytes], bytes]:
+def _run_watched(command: Command, words: dict[str, list[bytes]], bar: ProgressBar) -> _Outcome:
     """Python runs signal handlers only between its own instructions, so the work gets another thread."""
     from offsim.native import core
 
     watch = core.Watch()
-    outcome: Future[tuple[int, bytes, list[bytes], bytes]] = Future()
+    outcome: Future[_Outcome] = Future()
     finished = threading.Event()
 
     def work() -> None:

@@ -90,7 +90,7 @@ def plan(
         if output is None and answer.fields["schedule"] == str(path):
             answer.fields["schedule"] = "plan"
         notes = [note for note in answer.notes if str(scratch) not in note]
-        return Plan(answer.fields, notes, read_bytes(path).decode())
+        return Plan(answer.fields, notes, read_bytes(path).decode(), answer.inputs)
 
 
 def lower(

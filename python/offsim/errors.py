@@ -16,6 +16,10 @@ class InputError(OffsimError, ValueError):
     """A file, name or option is wrong. The command line exits with 2."""
 
 
+class OutputError(InputError, OSError):
+    """A file cannot be saved under that name, or would replace an input."""
+
+
 class UnavailableError(OffsimError):
     """Hardware, a library or memory is missing. The command line exits with 3."""
 

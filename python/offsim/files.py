@@ -1,41 +1,41 @@
 """Writes files whole or not at all."""
 
 import gzip
-import io
 import json
 import os
-import shutil
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+from offsim.errors import OutputError, UnavailableError
 
 Json = dict[str, Any]
 
 
-def write_json(path: Path, document: Json) -> None:
+def json_bytes(document: Json) -> bytes:
     """Equal documents give equal bytes."""
-    write_bytes(path, json.dumps(document, separators=(",", ":")).encode() + b"\n")
+    return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
-def write_bytes(path: Path, data: bytes) -> None:
-    """Gzips if the name ends in `.gz`."""
-    if path.suffix == ".gz":
-        packed = io.BytesIO()
-        with gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as stream:
-            stream.write(data)
-        data = packed.getvalue()
-    if path.exists() and not path.is_file():  # renaming would replace a pipe or device itself
-        path.write_bytes(data)
-        return
-    path = path.resolve()  # keeps a link a link
-    temporary = path.with_name(f".offsim-{uuid.uuid4().hex}.tmp")
+def write_output(path: Path, data: bytes, inputs: Iterable[Path] = ()) -> None:
+    """Writes a file that the user named, under the same guard as a command's. Gzips for `.gz`."""
     try:
-        with temporary.open("wb") as stream:
-            if path.exists():
-                shutil.copymode(path, temporary)
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
+        from offsim.native import core
+    except UnavailableError:
+        if os.path.lexists(path):
+            raise
+        return write_own_file(path, data)  # the recorder works without the core, and a new file loses nothing
+    if refusal := core.write_file(os.fsencode(path), data, list(map(os.fsencode, inputs))):
+        raise OutputError(os.fsdecode(refusal))
+    return None
+
+
+def write_own_file(path: Path, data: bytes) -> None:
+    """Replaces a file of offsim's own, such as an entry of a cache. Gzips for `.gz`."""
+    temporary = path.with_name(f".offsim-{uuid.uuid4().hex}")
+    try:
+        temporary.write_bytes(gzip.compress(data, mtime=0) if path.suffix == ".gz" else data)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import copy
 import html
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from offsim import tables
 from offsim.errors import InputError
-from offsim.files import Json, write_bytes, write_json
+from offsim.files import Json, json_bytes, write_output
 from offsim.options import File
 
 if TYPE_CHECKING:
@@ -68,10 +68,13 @@ class Result(Record):
     _shown_fields: ClassVar[tuple[str, ...]] = ()  # by default, all
     _shown_tables: ClassVar[dict[str, tuple[str, ...]]] = {}  # with their columns; by default, all
 
-    def __init__(self, fields: Json, notes: list[str], passed: bool = True) -> None:
+    def __init__(
+        self, fields: Json, notes: list[str], passed: bool = True, inputs: Sequence[Path] = ()
+    ) -> None:
         super().__init__(fields)
         self.notes = notes
         self.passed = passed
+        self._inputs = inputs
 
     @property
     def table_names(self) -> list[str]:
@@ -85,11 +88,12 @@ class Result(Record):
 
     def to_csv(self, path: File, table: str | None = None) -> None:
         """Writes what `to_pandas` returns, such that a spreadsheet takes no name for a formula."""
-        write_bytes(Path(path), tables.as_csv(self._rows(table or self._main_table)).encode(errors="replace"))
+        text = tables.as_csv(self._rows(table or self._main_table))
+        write_output(Path(path), text.encode(errors="replace"), self._inputs)
 
     def save(self, path: File) -> None:
         """Writes what `--json` prints, which `compare` reads."""
-        write_json(Path(path), self._fields)
+        write_output(Path(path), json_bytes(self._fields), self._inputs)
 
     def _tables(self) -> dict[str, list[Json]]:
         return {

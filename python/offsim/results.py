@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from offsim import plots
-from offsim.files import Json, write_bytes
+from offsim.files import Json, write_output
 from offsim.options import File
 from offsim.result import Record, Result
 
@@ -173,13 +173,13 @@ class Plan(Prediction):
     _shown_fields = (*_HEADING, *_OUTCOME, "baseline_schedule", "baseline_total_s", "basis")
     _shown_tables: ClassVar[_Shown] = dict.fromkeys(("components", "time_split", "frontier"), ())
 
-    def __init__(self, fields: Json, notes: list[str], text: str) -> None:
-        super().__init__(fields, notes)
+    def __init__(self, fields: Json, notes: list[str], text: str, inputs: list[Path]) -> None:
+        super().__init__(fields, notes, inputs=inputs)
         self.text = text
 
     def save(self, path: File) -> None:
         """Writes the plan file, as `-o` does."""
-        write_bytes(Path(path), self.text.encode())
+        write_output(Path(path), self.text.encode(), self._inputs)
 
     def plot(self) -> Figure:
         """The best step at each budget, and its lower bound; with `frontier=0`, where the time goes."""

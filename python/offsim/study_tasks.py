@@ -12,7 +12,7 @@ from pathlib import Path
 
 from offsim.calls import call, is_several, word_of
 from offsim.errors import InputError, UnavailableError
-from offsim.files import Json, write_json
+from offsim.files import Json, json_bytes, write_output
 
 MOST_POINTS = 1_000_000
 FILE_OPTIONS = ("workload", "model", "machine")
@@ -79,7 +79,7 @@ def run_task(task: Task) -> Json:
                 f"{path} is missing or different on a worker; keep it unchanged on a shared file system"
             )
     try:
-        fields, notes, _ = call("sweep", {**task.values, "progress": False})
+        fields, notes, *_ = call("sweep", {**task.values, "progress": False})
     except InputError as error:
         if str(error).startswith(_ALL_REJECTED):  # other batches of the case may have rows
             return {"rows": [], "skipped": [str(error).removeprefix(_ALL_REJECTED)], "notes": []}
@@ -112,7 +112,7 @@ class Checkpoint:
             return None
 
     def write(self, key: str, answer: Json) -> None:
-        write_json(self._folder / f"{key}.json", _FORMAT | answer)
+        write_output(self._folder / f"{key}.json", json_bytes(_FORMAT | answer))
 
 
 def _locate(word: str) -> tuple[str, dict[str, str]]:

@@ -78,6 +78,12 @@ void settle(const Workload&, const std::vector<ComponentId>&, Options& options, 
   if (group > 0 && options.count("offload_num_in_group") > group) {
     throw RejectedOptions("vllm offload_num_in_group is more than offload_group_size; lower it");
   }
+  if (!options.has("offload_params")) return;
+  for (const std::string& segment : options.names("offload_params")) {
+    if (segment.starts_with('-'))
+      throw RejectedOptions("vllm offload_params has " + quote(segment) +
+                            ", which vLLM would take for an option");
+  }
 }
 
 std::string flags(const Workload&, const Options& options) {
@@ -85,8 +91,9 @@ std::string flags(const Workload&, const Options& options) {
       fmt::format("--offload-group-size {} --offload-num-in-group {} --offload-prefetch-step {}",
                   options.text("offload_group_size"), options.text("offload_num_in_group"),
                   options.text("offload_prefetch_step"));
-  if (options.has("offload_params"))
-    text += " --offload-params " + join(options.names("offload_params"), " ");
+  if (!options.has("offload_params")) return text;
+  text += " --offload-params";
+  for (const std::string& segment : options.names("offload_params")) text += " " + shell_word(segment);
   return text;
 }
 

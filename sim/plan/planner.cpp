@@ -7,6 +7,7 @@
 
 #include "offsim/core/parallel.hpp"
 #include "offsim/core/progress.hpp"
+#include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/plan/workshop.hpp"
 
@@ -115,7 +116,7 @@ PlanOutcome find_plan(const Workload& workload, const Machine& machine, const Pl
     std::optional<plan::Trial> trial = workshop.trial_of({.policy = rival}, machine.device_memory);
     if (!trial || (best && trial->timing.total >= best->timing.total)) continue;
     if (request.longest_step && steady_step(workload, trial->timing.passes) > *request.longest_step) continue;
-    if (find_hazards(workload, lower(workload, rival)).empty()) best = std::move(trial);
+    if (find_hazards_on_any_path(workload, lower(workload, rival)).empty()) best = std::move(trial);
   }
   if (!best) {
     outcome.needs = plan::needs_of(workload, machine, outcome.margin, workshop);

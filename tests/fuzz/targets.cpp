@@ -74,7 +74,10 @@ void fuzz_units(std::string_view text) {
 }
 
 void fuzz_csv(std::string_view text) {
-  for (const CsvRow& row : read_csv(text, {"name", "bytes"}, kOrigin))
+  for (const CsvRow& row :
+       read_csv(
+           text, {"name", "bytes"}, [](const auto& cells) { return !cells[1].empty(); }, kOrigin)
+           .rows)
     require(row.cells.size() == 2, "a row has the columns asked for");
 }
 

@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 from command_line import BINARY, ROOT
-from offsim.files import write_bytes
 
 SAMPLES = ROOT / "tests/data/formats"
 TABLE, RUN, RESULT = (SAMPLES / name for name in ("layers.csv", "run.json", "result.json"))
@@ -133,17 +132,16 @@ def test_a_failed_write_leaves_the_earlier_file_and_a_good_one_keeps_its_permiss
     assert (output.stat().st_mode & 0o777, list(tmp_path.iterdir())) == (0o600, [output])
 
 
-def test_python_writes_through_a_link_and_keeps_the_earlier_file_on_failure(tmp_path, monkeypatch):
-    target, link = tmp_path / "target", tmp_path / "link"
-    target.touch(0o600)
-    link.symlink_to(target)
-    write_bytes(link, b"earlier")
-
-    def interrupt(_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("os.fsync", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        write_bytes(link, b"later")
-    assert (target.read_bytes(), target.stat().st_mode & 0o777) == (b"earlier", 0o600)
-    assert (link.is_symlink(), set(tmp_path.iterdir())) == (True, {target, link})
+@pytest.mark.parametrize(
+    "command",
+    [
+        "simulate two-block -s prefetch --trace t.json",
+        "simulate two-block -s prefetch -o run.json",
+        "sweep two-block -s prefetch --trace t.sqlite",
+        "replay two-block",
+    ],
+)
+def test_a_timeline_that_would_fill_the_memory_is_refused(command, tmp_path):
+    done = limited([*command.split(), "--steps", 1_000_000], tmp_path, {})
+    assert (done.returncode, "limit of 10000000" in done.stderr) == (2, True), done.stderr
+    assert list(tmp_path.iterdir()) == []

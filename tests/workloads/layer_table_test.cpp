@@ -67,8 +67,8 @@ TEST_CASE("a table reads the same however it was saved") {
 }
 
 TEST_CASE("marks that can only group thousands are dropped") {
-  CHECK(calls("name;bytes;compute_ms\na;1,234,567;1.234,5\nb;1.234.567;1.234\nc;1\u00A0234;0,125\n") ==
-        "(a(1234567/1234500000)b(1234567/1234000)c(1234/125000))");
+  CHECK(calls("name;bytes;compute_ms\na;1,234,567;1.234,5\nb;1.234.567;1.2345\nc;1\u00A0234;0,125\n") ==
+        "(a(1234567/1234500000)b(1234567/1234500)c(1234/125000))");
 }
 
 TEST_CASE("the rest of a table settles whether a mark is for decimals or thousands") {
@@ -79,8 +79,10 @@ TEST_CASE("the rest of a table settles whether a mark is for decimals or thousan
                     Says("t.csv:2: compute_ms is \"1.250\", where '.' may mark"));
 }
 
-TEST_CASE("names saved in a Windows code page keep their letters") {
-  CHECK(calls(kHeader + "\xE9t\xE9,1,1\n\x80,1,1\n") == "(\u00E9t\u00E9(1/1000000)\u20AC(1/1000000))");
+TEST_CASE("names saved in a Windows code page keep their letters, and its numbers their values") {
+  CHECK(calls(kHeader + "\xE9t\xE9,1,1\n\xE8t\xE9,1\xA0"
+                        "000,5\xB5s\n") == "(\u00E9t\u00E9(1/1000000)\u00E8t\u00E9(1000/5000))");
+  CHECK(calls("bytes,compute_ms,name\n1,1,a\xE9") == "(a\u00E9(1/1000000))");
 }
 
 TEST_CASE("a file that holds no table says what it is") {
@@ -97,7 +99,7 @@ TEST_CASE("a bad table is refused with its line and its cause") {
       {"a,1,1\nb,12 GBs,1\n", "t.csv:3: bytes is \"12 GBs\""},
       {"a,1.5,1\n", "t.csv:2: bytes is \"1.5\""},
       {"a,650.000,1\n", "t.csv:2: bytes is \"650.000\""},
-      {"a,1,1\nTotal,1,1\n", "t.csv:3: the row \"Total\" would count every layer twice"},
+      {"a,1,1\nTotal,1,1\n", "t.csv:3: the row \"Total\" is a total"},
       {"a,1,-1\n", "t.csv:2: compute_ms is \"-1\""},
       {"a,1,nan\n", "t.csv:2: compute_ms is \"nan\""},
       {"a,1,1e30\n", "t.csv:2: compute_ms is \"1e30\""},
@@ -109,8 +111,51 @@ TEST_CASE("a bad table is refused with its line and its cause") {
       {"a.b,1,1\na,1,1\n", "t.csv:3: \"a\" is a row and also holds other rows"},
       {",1,1\n", "t.csv:2: name is \"\""},
       {"\"a,1,1\n", "t.csv:2: a quotation mark is never closed"},
+      {"\"a,1,1\nb,1,1\n\"c,1,1\n", "t.csv:2: a quotation mark is not closed on its line"},
+      {"\"a,1,1\rb\",1,1\r", "t.csv:2: a quotation mark is not closed on its line"},
+      {"a,1,1\n#2,1GB,10\n", "t.csv:3: \"#2,1GB,10\" may be a comment or a row"},
+      {"a,1,1\n # b, 1 GB, 10 ms\n", "t.csv:3: \" # b, 1 GB, 10 ms\" may be a comment or a row"},
   }));
   CHECK_THROWS_WITH(parse_layer_table(kHeader + rows, "t.csv"), Says(message));
   CHECK_THROWS_WITH(parse_layer_table("name,size,compute_ms\n", "t.csv"),
                     Says("t.csv:1: the header lacks bytes"));
+}
+
+TEST_CASE("a row that sums up others is refused under any usual name and in any place") {
+  const auto [rows, line] = GENERATE(table<std::string, int>({
+      {"a,1GB,10\nb,1GB,10\nGrand Total,2GB,20\n", 4},
+      {"Total,2GB,20\na,1GB,10\nb,1GB,10\n", 2},
+      {"a,1GB,10\nb,1GB,10\nSubtotal:,2GB,20\nc,1GB,10\n", 4},
+      {"a,1GB,10\nb,1GB,10\n**TOTAL (approx.)**,1.9GB,19\n", 4},
+      {"a,1GB,10\nb,1GB,10\nGesamtergebnis,2GB,20\n", 4},
+      {"a,1GB,10\nb,1GB,10\n\u5408\u8BA1,2GB,20\n", 4},
+      {"a,1GB,10\nb,1GB,10\nmodel_total,2GB,20\n", 4},
+      {"in,3GB,1\nb.total,2GB,20\nb.0,1GB,10\nb.1,1GB,10\n", 3},
+      {"a,1GB,10\nb,2GB,10\nc,4GB,5\nFlux,7GB,25\n", 5},
+  }));
+  CHECK_THROWS_WITH(calls(kHeader + rows), Says(fmt::format("t.csv:{}: the row", line)));
+}
+
+TEST_CASE("a layer that only looks like a total is kept") {
+  const std::string rows = GENERATE("a,1,1\nb,1,1\nc,2,2\n", "a,1,5\nsum,0,1\nb,1,5\n",
+                                    "a,1,1\nsummary,1,1\n", "a,1,1\nb,1,1\ntotal_proj,1,1\n",
+                                    "a,1,1\nb,1,1\nc,1,1\nhead.0,3,3\n", "a,1,1\nb,1,1\nc,1,1\nhead,3,1\n");
+  CHECK(parse_layer_table(kHeader + rows, "t.csv").kernels.size() ==
+        static_cast<std::size_t>(std::ranges::count(rows, '\n')));
+}
+
+TEST_CASE("a comment or a note of several lines hides no row") {
+  const std::string header = "name,bytes,compute_ms,note\n";
+  CHECK(calls(header + "# sizes, times, \"notes\na,1,1,\"one, two\nthree, four, five\"\n\"#2\",1,1,\n") ==
+        "(a(1/1000000)#2(1/1000000))");
+  CHECK_THROWS_WITH(calls(header + "a,1,1,\"\nb,1,1,\"\n"), Says("t.csv:2: a quotation mark is not closed"));
+}
+
+TEST_CASE("a point before three digits is ambiguous where spreadsheets use it for thousands") {
+  CHECK_THROWS_WITH(calls("name;bytes;compute_ms\na;1;1.250\nb;1;800\n"),
+                    Says("t.csv:2") && Says("ambiguous"));
+  CHECK_THROWS_WITH(calls("name\tbytes\tcompute_ms\na\t1\t1.250\nb\t1\t800\n"), Says("ambiguous"));
+  CHECK(calls("name\tbytes\tcompute_ms\na\t1\t1.250\n") == "(a(1/1250000))");
+  CHECK(calls("name;bytes;compute_ms\na;1;1.250\nb;1;0.5\n") == "(a(1/1250000)b(1/500000))");
+  CHECK(calls(kHeader + "a,1,1.250\nb,1,800\n") == "(a(1/1250000)b(1/800000000))");
 }

@@ -13,7 +13,7 @@ top=$stage/offsim-campaign
 mkdir -p "$top/site"
 
 cp -r --parents build/bin/{offsim,replay_schedules,test_cuda_gpu} build/lib/*.so python/offsim tools/campaign/*.py "$top"
-ldd build/bin/offsim | awk '/libfmt/ { print $3 }' | xargs -r cp -L -t "$top/build/lib"
+ldd build/bin/offsim | awk '/libfmt|libunistring/ { print $3 }' | xargs -r cp -L -t "$top/build/lib"
 strip "$top"/build/*/*
 # The release that the policy models by default, whichever the GPU machine has.
 cp -r .venv/lib/python*/site-packages/diffusers{,-*.dist-info} "$top/site"

@@ -13,7 +13,7 @@ from real_offload import host_enqueue_ns, random_flux, release_device_memory, ti
 
 import offsim
 from offsim.catalog import flux_dev
-from offsim.files import write_json
+from offsim.files import json_bytes, write_own_file
 
 RECORDED_PASSES = 3  # the recorder drops the first as warm-up
 
@@ -51,7 +51,7 @@ def recorded(pipeline: Any, device: torch.device, path: Path, out: Json) -> None
     for stage in workload["stages"]:
         if stage["name"] != "transformer":  # an image calls it once; the other calls were for the timing
             stage["passes"] = [[stage["passes"][-1][0], 1]]
-    write_json(path, workload)
+    write_own_file(path, json_bytes(workload))
     out["file"] = path.name
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from offsim.catalog import NAMES, record_recipe
 from offsim.catalog.recipes import RECIPES
 from offsim.catalog.settings import as_text
-from offsim.files import Json, write_json
+from offsim.files import Json, json_bytes, write_own_file
 
 
 def _summary(workload: Json, fingerprint: str) -> Json:
@@ -32,7 +32,7 @@ def _record_into(folder: Path, name: str) -> None:
     for variant in {}, *recipe.variants:
         stem = name + "".join(f"@{key}-{value}" for key, value in as_text(variant).items())
         workload = record_recipe(recipe, variant)
-        write_json(folder / f"{stem}.json.gz", workload)
+        write_own_file(folder / f"{stem}.json.gz", json_bytes(workload))
         index = json.loads(index_path.read_text()) if index_path.exists() else {}
         index[stem] = _summary(workload, recipe.fingerprint())
         rows = (f"{json.dumps(key)}: {json.dumps(index[key])}" for key in sorted(index))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from offsim.catalog.recipe import Recipe
 from offsim.catalog.settings import Settings, as_text
-from offsim.files import Json, write_json
+from offsim.files import Json, json_bytes, write_own_file
 
 LIBRARIES = "torch", "diffusers", "transformers"
 
@@ -53,4 +53,4 @@ def read_cached(path: Path) -> bytes | None:
 def store(path: Path, workload: Json) -> None:
     """Two processes may store one key at once: each renames a whole file, and both hold the same bytes."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, workload)
+    write_own_file(path, json_bytes(workload))

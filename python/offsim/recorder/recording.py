@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from offsim.errors import RecordingError
-from offsim.files import Json, write_json
+from offsim.files import Json, json_bytes, write_output
 from offsim.recorder.compile_events import EventLog
 from offsim.recorder.compiled_passes import watched
 from offsim.recorder.component import Component
@@ -126,7 +126,7 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON, gzipped if the name ends in `.gz`."""
-        write_json(Path(path), self.to_dict())
+        write_output(Path(path), json_bytes(self.to_dict()))
 
     def _start_eager(self) -> None:
         with ExitStack() as stack:

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "command.hpp"
+#include "offsim/core/file_guard.hpp"
+
+// The files behind a command's options, found from each Option's FileUse.
+namespace offsim::cli {
+
+std::vector<NamedFile> files_read(const Command& command, const Arguments& arguments);
+
+// Guards the outputs, runs the command, and then puts all that it wrote in place together. `streams` are
+// written to besides, as a redirected standard output is.
+ExitStatus run_guarded(const Command& command, const Arguments& arguments,
+                       const std::vector<NamedFile>& streams = {});
+
+}  // namespace offsim::cli

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "offsim/schedules/hazards.hpp"
+#include "offsim/schedules/varying.hpp"
+
+// A drawn run takes one path, but a schedule is safe only if it is on all. docs/varying-passes.md says why
+// the ones listed here stand for the rest.
+namespace offsim {
+
+struct OtherPath {
+  std::string label;  // as in "where the cache's steps go mhm"
+  Workload workload;
+};
+
+struct OtherPaths {
+  std::vector<OtherPath> paths;
+};
+
+// Each is the undrawn workload with its choices fixed. `finish` does what follows the drawing.
+OtherPaths paths_to_check(const Workload& undrawn, const std::optional<Routing>& routing,
+                          const std::optional<StepCache>& cache,
+                          const std::function<void(Workload&)>& finish);
+
+// The hazards of `program`, and then those that its schedule has only on the workload's other paths.
+std::vector<Hazard> find_hazards_on_any_path(const Workload& workload, const Program& program);
+
+}  // namespace offsim
