@@ -7,6 +7,7 @@
 #include <set>
 #include <utility>
 
+#include "offsim/compare/folders.hpp"
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
 
@@ -83,11 +84,61 @@ std::size_t count_measured(const std::vector<SnapshotPair>& pairs) {
   return count;
 }
 
-Finding one_sided_finding(std::string subject, bool is_new) {
+Finding added_finding(std::string subject) {
   return {.subject = std::move(subject),
-          .metric = is_new ? "added" : "removed",
+          .metric = "added",
           .verdict = Verdict::Changed,
-          .detail = is_new ? "only in NEW, so not compared" : "only in OLD, so not compared"};
+          .detail = "only in NEW, so not compared"};
+}
+
+Finding missing_finding(std::string subject, std::string metric) {
+  return {.subject = std::move(subject),
+          .metric = std::move(metric),
+          .verdict = Verdict::Unusable,
+          .detail = "only in OLD; if it is meant to be gone, make OLD anew"};
+}
+
+std::string joined_subject(const std::string& file, const std::string& name) {
+  return file.empty() || name.empty() ? file + name : file + ": " + name;
+}
+
+// What only NEW has cannot be compared, but it can have failed.
+void check_added_case(const std::string& subject, const Case& added, Comparison& comparison) {
+  for (const auto& [kind, message] : added.failures) {
+    comparison.findings.push_back(
+        {.subject = subject, .metric = kind, .verdict = Verdict::Unusable, .detail = message});
+  }
+  for (const Metric& metric : added.metrics) {
+    if (is_finite(metric)) continue;
+    comparison.findings.emplace_back(judge_metric(metric, metric, comparison.limits)).subject = subject;
+  }
+}
+
+std::vector<Finding> judge_failures(const Case& before, const Case& after) {
+  std::vector<Finding> findings;
+  for (const auto& [kind, message] : after.failures) {
+    const bool is_new = !before.failures.contains(kind);
+    findings.push_back({.metric = kind,
+                        .verdict = is_new ? Verdict::Regression : Verdict::Unusable,
+                        .detail = (is_new ? "new: " : "as in OLD: ") + message});
+  }
+  for (const auto& [kind, message] : before.failures) {
+    if (!after.failures.contains(kind))
+      findings.push_back({.metric = kind, .verdict = Verdict::Improvement, .detail = "gone: " + message});
+  }
+  return findings;
+}
+
+std::vector<std::string> figures_gone(const Case& before, const Case& after) {
+  std::vector<std::string> names;
+  for (const Metric& metric : before.metrics) {
+    if (std::ranges::count(after.metrics, metric.name, &Metric::name) == 0) names.push_back(metric.name);
+  }
+  for (const auto& kind : before.problems) {
+    if (!after.problems.contains(kind.first)) names.push_back(kind.first);
+  }
+  if (after.call_orders.size() < before.call_orders.size()) names.emplace_back("call_order");
+  return names;
 }
 
 class PairComparer {
@@ -101,7 +152,8 @@ class PairComparer {
     for (const auto& [name, after] : pair_.after.cases) {
       const auto before = pair_.before.cases.find(name);
       if (before == pair_.before.cases.end()) {
-        comparison_.findings.push_back(one_sided_finding(subject_of(name), true));
+        comparison_.findings.push_back(added_finding(subject_of(name)));
+        check_added_case(subject_of(name), after, comparison_);
       } else {
         has_common_case = true;
         compare_case(subject_of(name), before->second, after);
@@ -109,18 +161,18 @@ class PairComparer {
     }
     for (const auto& entry : pair_.before.cases) {
       if (!pair_.after.cases.contains(entry.first))
-        comparison_.findings.push_back(one_sided_finding(subject_of(entry.first), false));
+        comparison_.findings.push_back(missing_finding(subject_of(entry.first), "removed"));
     }
     if (!has_common_case && pair_.name.empty()) {
       throw InputError("OLD and NEW have no schedule, benchmark or component in common; check the two files");
     }
     if (!unmatched_.empty())
-      warn("not compared, since only one side has it: " + join({unmatched_.begin(), unmatched_.end()}, ", "));
+      warn("not compared, since only NEW has it: " + join({unmatched_.begin(), unmatched_.end()}, ", "));
   }
 
  private:
   [[nodiscard]] std::string subject_of(const std::string& name) const {
-    return pair_.name.empty() || name.empty() ? pair_.name + name : pair_.name + ": " + name;
+    return joined_subject(pair_.name, name);
   }
 
   void warn(const std::string& text) {
@@ -147,6 +199,7 @@ class PairComparer {
       finding.subject = subject;
       comparison_.findings.push_back(std::move(finding));
     };
+    for (Finding& finding : judge_failures(before, after)) add(std::move(finding));
     for (const auto& [kind, problems] : after.problems) {
       if (before.problems.contains(kind)) add(judge_problems(kind, before.problems.at(kind), problems));
     }
@@ -160,15 +213,15 @@ class PairComparer {
     }
     for (const Metric& metric : after.metrics) {
       const auto earlier = std::ranges::find(before.metrics, metric.name, &Metric::name);
-      if (earlier == before.metrics.end()) {
-        unmatched_.insert(metric.name);
-      } else if (metric.rule != Rule::Predicted || metric.unit != Unit::Seconds || has_same_calibration()) {
-        add(judge_metric(*earlier, metric, comparison_.limits, tests_));
-      }
+      const bool is_matched = earlier != before.metrics.end();
+      Finding finding = judge_metric(is_matched ? *earlier : metric, metric, comparison_.limits, tests_);
+      const bool is_calibrated = metric.rule == Rule::Predicted && metric.unit == Unit::Seconds;
+      if (!is_matched) unmatched_.insert(metric.name);
+      if (finding.verdict == Verdict::Unusable || (is_matched && (!is_calibrated || has_same_calibration())))
+        add(std::move(finding));
     }
-    for (const Metric& metric : before.metrics) {
-      if (std::ranges::count(after.metrics, metric.name, &Metric::name) == 0) unmatched_.insert(metric.name);
-    }
+    if (!after.failures.empty()) return;  // they say why figures are missing
+    for (const std::string& name : figures_gone(before, after)) add(missing_finding(subject, name));
   }
 
   const SnapshotPair& pair_;
@@ -184,36 +237,23 @@ SnapshotPair read_pair(std::string name, const fs::path& before, const fs::path&
                                pair.before.kind, after.string(), pair.after.kind));
 }
 
-// By their names without the ending.
-std::map<std::string, fs::path> json_files_in(const fs::path& folder) {
-  std::map<std::string, fs::path> files;
-  std::error_code problem;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, problem)) {
-    const std::string name = entry.path().filename().string();
-    if (name.ends_with(".json") || name.ends_with(".json.gz"))
-      files[name.substr(0, name.rfind(".json"))] = entry.path();
-  }
-  if (problem)
-    throw InputError(
-        fmt::format("{}: {}; give two files or two folders", folder.string(), problem.message()));
-  return files;
-}
-
 std::vector<SnapshotPair> read_folders(const fs::path& before, const fs::path& after,
                                        Comparison& comparison) {
-  const auto old_files = json_files_in(before);
-  const auto new_files = json_files_in(after);
+  const auto old_files = comparable_files_in(before);
+  const auto new_files = comparable_files_in(after);
   std::vector<SnapshotPair> pairs;
   for (const auto& [name, path] : new_files) {
     if (old_files.contains(name)) {
       pairs.push_back(read_pair(name, old_files.at(name), path));
     } else {
-      comparison.findings.push_back(one_sided_finding(name, true));
+      comparison.findings.push_back(added_finding(name));
+      for (const auto& added : read_snapshot(path).cases)
+        check_added_case(joined_subject(name, added.first), added.second, comparison);
     }
   }
   for (const auto& entry : old_files) {
     if (!new_files.contains(entry.first))
-      comparison.findings.push_back(one_sided_finding(entry.first, false));
+      comparison.findings.push_back(missing_finding(entry.first, "removed"));
   }
   if (!pairs.empty()) return pairs;
   throw InputError(
@@ -223,22 +263,28 @@ std::vector<SnapshotPair> read_folders(const fs::path& before, const fs::path& a
 }  // namespace
 
 std::string_view name_of(Verdict verdict) {
-  constexpr std::array<std::string_view, 5> kNames{"unchanged", "inconclusive", "changed", "improvement",
-                                                   "regression"};
+  constexpr std::array<std::string_view, 6> kNames{"unchanged",   "inconclusive", "changed",
+                                                   "improvement", "unusable",     "regression"};
   return kNames.at(static_cast<std::size_t>(verdict));
 }
 
 Verdict Comparison::verdict() const {
   Verdict gravest = Verdict::Unchanged;
   for (const Finding& finding : findings) gravest = std::max(gravest, finding.verdict);
-  return gravest;
+  return has_judged() || gravest >= Verdict::Unusable ? gravest : Verdict::Inconclusive;
+}
+
+bool Comparison::has_judged() const {
+  return std::ranges::any_of(findings, [](const Finding& finding) {
+    return finding.before && finding.after && finding.verdict != Verdict::Inconclusive;
+  });
 }
 
 bool Comparison::fails(const Finding& finding) const {
-  return finding.verdict >= (limits.fail_on_change ? Verdict::Changed : Verdict::Regression);
+  return finding.verdict >= (limits.fail_on_change ? Verdict::Changed : Verdict::Unusable);
 }
 
-bool Comparison::fails() const { return fails({.verdict = verdict()}); }
+bool Comparison::fails() const { return !has_judged() || fails({.verdict = verdict()}); }
 
 Comparison compare_paths(const fs::path& before, const fs::path& after, const Limits& limits) {
   Comparison comparison{.limits = limits};

@@ -12,9 +12,14 @@
 // The regression gate. docs/regressions.md gives the rules.
 namespace offsim::compare {
 
-// From the least to the most serious. Changed is neither better nor worse.
-enum class Verdict : std::uint8_t { Unchanged, Inconclusive, Changed, Improvement, Regression };
+// From the least to the most serious. Changed is neither better nor worse. Unusable is a figure that is
+// missing, not finite, or from a run that failed.
+enum class Verdict : std::uint8_t { Unchanged, Inconclusive, Changed, Improvement, Unusable, Regression };
 std::string_view name_of(Verdict verdict);
+
+inline constexpr double kRoundingSlack = 1e-9;  // relative; keeps a figure exactly at a limit inside it
+
+Verdict direction_of(double before, double after, double tolerance);
 
 struct Limits {
   double tolerance = 0.02;           // of predicted times and memory, as a share
@@ -41,15 +46,19 @@ struct Comparison {
   std::vector<std::string> warnings;
 
   [[nodiscard]] Verdict verdict() const;
+  // Whether any figure of OLD was found equal to, better or worse than its figure in NEW.
+  [[nodiscard]] bool has_judged() const;
   [[nodiscard]] bool fails(const Finding& finding) const;
   [[nodiscard]] bool fails() const;
 };
+
+bool is_finite(const Metric& metric);
 
 // `tests` is how many measured times the whole comparison judges.
 Finding judge_metric(const Metric& before, const Metric& after, const Limits& limits, std::size_t tests = 1);
 Finding judge_call_order(const std::vector<std::string>& before, const std::vector<std::string>& after);
 
-// Two files, or two folders whose .json and .json.gz files are paired by name.
+// Two files, or two folders whose files are paired by name.
 Comparison compare_paths(const std::filesystem::path& before, const std::filesystem::path& after,
                          const Limits& limits);
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "offsim/compare/compare.hpp"
-#include "offsim/compare/rank_test.hpp"
+#include "offsim/compare/measured_times.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/core/units.hpp"
 
@@ -14,12 +14,6 @@ namespace offsim::compare {
 namespace {
 
 constexpr std::size_t kPartsNamed = 3;
-constexpr double kRoundingSlack = 1e-9;  // relative; keeps a figure that is exactly at a limit inside it
-
-Verdict direction_of(double before, double after, double tolerance) {
-  if (std::abs(after - before) <= tolerance * before * (1 + kRoundingSlack)) return Verdict::Unchanged;
-  return after > before ? Verdict::Regression : Verdict::Improvement;
-}
 
 // The parts that moved the way of `sign`, the largest move first.
 std::vector<std::pair<std::string, double>> moved_parts(const Breakdown& before, const Breakdown& after,
@@ -63,42 +57,6 @@ bool is_sum_of_layers(const Metric& metric) {
   return std::abs(sum - metric.value) <= kRoundingSlack * metric.value;
 }
 
-std::vector<double> scaled_samples(std::vector<double> samples, double factor) {
-  for (double& sample : samples) sample *= factor;
-  return samples;
-}
-
-// Two one-sided tests: the new times are below the old ones plus the tolerance, and above them less it.
-bool shown_within_tolerance(const std::vector<double>& before, const std::vector<double>& after,
-                            const Limits& limits) {
-  const double margin = 1 + limits.measured_tolerance;
-  const double level = limits.significance * (1 + kRoundingSlack);
-  return rank_test(scaled_samples(before, margin), after).p_smaller <= level &&
-         rank_test(scaled_samples(before, 1 / margin), after).p_larger <= level;
-}
-
-void judge_samples(const Limits& limits, std::size_t tests, Finding& finding) {
-  const std::vector<double>& before = finding.samples_before;
-  const std::vector<double>& after = finding.samples_after;
-  const RankTest test = rank_test(before, after);
-  const Verdict direction = direction_of(*finding.before, *finding.after, limits.measured_tolerance);
-  const double p = std::min(1.0, 2 * (*finding.after > *finding.before ? test.p_larger : test.p_smaller));
-  const double least_p = 2 * smallest_p(before.size(), after.size());
-  const bool has_power = least_p <= limits.significance;
-  // The tests share the significance, but samples that do not overlap always count: otherwise a long list of
-  // benchmarks could never fail.
-  const double level = std::max(limits.significance / static_cast<double>(tests), least_p);
-  finding.p_value = p;
-  finding.detail = fmt::format("p = {:.2g} from {} and {} samples", p, before.size(), after.size());
-  if (direction != Verdict::Unchanged && has_power && p <= level * (1 + kRoundingSlack)) {
-    finding.verdict = direction;
-  } else if (before != after && !shown_within_tolerance(before, after, limits)) {
-    finding.verdict = Verdict::Inconclusive;
-    finding.detail +=
-        has_power ? ": too noisy to tell; take more" : ": too few to tell; take 5 or more of each";
-  }
-}
-
 // Whether `part` is `whole` with some items left out.
 bool is_subsequence(const std::vector<std::string>& part, const std::vector<std::string>& whole) {
   auto next = part.begin();
@@ -110,17 +68,25 @@ bool is_subsequence(const std::vector<std::string>& part, const std::vector<std:
 
 }  // namespace
 
+Verdict direction_of(double before, double after, double tolerance) {
+  if (std::abs(after - before) <= tolerance * before * (1 + kRoundingSlack)) return Verdict::Unchanged;
+  return after > before ? Verdict::Regression : Verdict::Improvement;
+}
+
+bool is_finite(const Metric& metric) {
+  return std::isfinite(metric.value) &&
+         std::ranges::all_of(metric.samples, [](double sample) { return std::isfinite(sample); });
+}
+
 Finding judge_metric(const Metric& before, const Metric& after, const Limits& limits, std::size_t tests) {
+  if (!is_finite(before) || !is_finite(after)) {
+    return {.metric = after.name,
+            .verdict = Verdict::Unusable,
+            .detail = fmt::format("{} has no finite number for it", is_finite(after) ? "OLD" : "NEW")};
+  }
   Finding finding{.metric = after.name, .unit = after.unit, .before = before.value, .after = after.value};
-  if (after.rule == Rule::Measured) {
-    finding.before = median(finding.samples_before = before.samples);
-    finding.after = median(finding.samples_after = after.samples);
-    judge_samples(limits, tests, finding);
-    const std::string& doubt = after.doubt.empty() ? before.doubt : after.doubt;
-    if (!doubt.empty() && before.samples != after.samples) {
-      finding.verdict = Verdict::Inconclusive;
-      finding.detail = doubt;
-    }
+  if (before.rule == Rule::Measured || after.rule == Rule::Measured) {
+    finding = judge_measured(before, after, limits, tests);
   } else {
     finding.verdict =
         direction_of(before.value, after.value, after.rule == Rule::Predicted ? limits.tolerance : 0);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cmath>
 #include <functional>
 #include <map>
@@ -30,11 +31,22 @@ std::string harmless(const std::string& raw) {
   return text;
 }
 
+// Whether the letter at `at` would begin emphasis, or make a link of an address.
+bool is_markup_in_place(std::string_view text, std::size_t at) {
+  const auto is_in_word = [&](std::size_t index) {
+    return index < text.size() && std::isalnum(static_cast<unsigned char>(text[index])) != 0;
+  };
+  if (text[at] == '_') return at == 0 || !is_in_word(at - 1) || !is_in_word(at + 1);
+  return text.substr(at).starts_with("://") || (text[at] == '.' && text.substr(0, at).ends_with("www"));
+}
+
 std::string for_markdown(const std::string& raw) {
+  const std::string plain = harmless(raw);
   std::string text;
-  for (const char letter : harmless(raw)) {
-    if (std::string_view("\\|`*<[&~$").find(letter) != std::string_view::npos) text += '\\';
-    text += letter;
+  for (std::size_t at = 0; at < plain.size(); ++at) {
+    const bool is_markup = std::string_view("\\|`*<[&~$").find(plain[at]) != std::string_view::npos;
+    if (is_markup || is_markup_in_place(plain, at)) text += '\\';
+    text += plain[at];
   }
   return text;
 }
@@ -75,17 +87,24 @@ std::ptrdiff_t count_verdict(const Comparison& comparison, Verdict verdict) {
   return std::ranges::count(comparison.findings, verdict, &Finding::verdict);
 }
 
-constexpr std::array kBySeriousness{Verdict::Regression, Verdict::Improvement, Verdict::Changed,
-                                    Verdict::Inconclusive, Verdict::Unchanged};
+constexpr std::array kBySeriousness{Verdict::Regression, Verdict::Unusable,     Verdict::Improvement,
+                                    Verdict::Changed,    Verdict::Inconclusive, Verdict::Unchanged};
+
+// No single finding fails then.
+bool fails_as_unjudged(const Comparison& comparison) {
+  return !comparison.has_judged() && comparison.verdict() == Verdict::Inconclusive;
+}
 
 std::string summary_sentence(const Comparison& comparison) {
   std::vector<std::string> counts;
   for (const Verdict verdict : kBySeriousness) {
     const auto count = count_verdict(comparison, verdict);
-    const bool is_plural = count > 1 && verdict >= Verdict::Improvement;
+    const bool is_plural = count > 1 && (verdict == Verdict::Regression || verdict == Verdict::Improvement);
     if (count > 0) counts.push_back(fmt::format("{} {}{}", count, name_of(verdict), is_plural ? "s" : ""));
   }
-  return fmt::format("{}: {}.", comparison.fails() ? "Failed" : "Passed", join(counts, ", "));
+  const char* outcome = comparison.fails() ? "Failed" : "Passed";
+  if (fails_as_unjudged(comparison)) outcome = "Failed, since no figure could be judged";
+  return fmt::format("{}: {}.", outcome, join(counts, ", "));
 }
 
 struct ShownFindings {
@@ -184,11 +203,20 @@ std::string comparison_junit(const Comparison& comparison) {
                          finding.subject.empty() ? "offsim" : for_xml(finding.subject),
                          for_xml(finding.metric), outcome);
   }
+  std::size_t tests = comparison.findings.size();
+  if (fails_as_unjudged(comparison)) {
+    ++tests;
+    ++failures;
+    cases += fmt::format(
+        "    <testcase classname=\"offsim\" name=\"verdict\" time=\"0\">"
+        "<failure type=\"inconclusive\" message=\"{0}\">{0}</failure></testcase>\n",
+        summary_sentence(comparison));
+  }
   if (!comparison.warnings.empty())
     cases += fmt::format("    <system-err>{}</system-err>\n", for_xml(join(comparison.warnings, ". ")));
   const std::string totals =
-      fmt::format(R"(name="offsim compare" tests="{}" failures="{}" errors="0" skipped="{}")",
-                  comparison.findings.size(), failures, count_verdict(comparison, Verdict::Inconclusive));
+      fmt::format(R"(name="offsim compare" tests="{}" failures="{}" errors="0" skipped="{}")", tests,
+                  failures, count_verdict(comparison, Verdict::Inconclusive));
   return fmt::format(
       "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {0}>\n  <testsuite {0}>\n{1}  "
       "</testsuite>\n</testsuites>\n",

@@ -11,7 +11,7 @@ namespace offsim::compare {
 std::string comparison_text(const Comparison& comparison);
 std::string comparison_markdown(const Comparison& comparison);
 
-// One test case for each finding. An inconclusive one is skipped.
+// One test case for each finding. An inconclusive one is skipped, and if none was judged, one more fails.
 std::string comparison_junit(const Comparison& comparison);
 Json comparison_json(const Comparison& comparison);
 

@@ -61,13 +61,16 @@ Breakdown by_cause(const JsonValue& prediction) {
 
 void add_predictions(const JsonValue& result, const JsonValue& prediction, Case& added) {
   const auto add = [&](const char* key, Unit unit, std::vector<Breakdown> breakdowns) {
-    if (const auto value = prediction.find(key))
-      added.metrics.push_back({key, Rule::Predicted, unit, value->number(), {}, std::move(breakdowns)});
+    if (const auto value = figure_under(prediction, key))
+      added.metrics.push_back({key, Rule::Predicted, unit, *value, {}, std::move(breakdowns)});
   };
   add("total_s", Unit::Seconds,
       {by_layer(result, "compute_s", "compute of"), by_cause(prediction), by_stage(prediction, "time_s")});
   add("step_s", Unit::Seconds, {});
   add("setup_s", Unit::Seconds, {});
+  const bool is_timed = std::ranges::count(added.metrics, Unit::Seconds, &Metric::unit) > 0;
+  if (is_timed && !figure_under(prediction, "total_s"))
+    added.metrics.push_back({"total_s", Rule::Predicted, Unit::Seconds, kNoFigure});
   for (const char* key : {"peak_device_bytes", "peak_host_bytes", "pinned_bytes"})
     add(key, Unit::Bytes, {by_layer(result, "weight_bytes", "weights of"), by_stage(prediction, key)});
   if (const auto fits = prediction.find("fits")) {
@@ -82,16 +85,16 @@ void add_counts(const JsonValue& result, const JsonValue& prediction, Case& adde
   if (const auto sums = prediction.find("counts"); sums && passes.empty()) passes.push_back(*sums);
   if (passes.empty()) return;
   for (const CountField& field : kCountFields) {
-    if (!passes.front().find(field.key)) continue;
+    if (!figure_under(passes.front(), field.key)) continue;
     Metric metric{.name = field.key, .unit = field.unit};
-    for (const JsonValue& pass : passes) metric.value += static_cast<double>(pass[field.key].integer());
+    for (const JsonValue& pass : passes) metric.value += figure_under(pass, field.key).value_or(kNoFigure);
     Breakdown layers = by_layer(result, field.layer_key, field.layer_label);
     if (layers.parts.empty() && field.unit == Unit::Bytes)
       layers = by_layer(result, "weight_bytes", "weights of");
     metric.breakdowns.push_back(std::move(layers));
     added.metrics.push_back(std::move(metric));
   }
-  if (!passes.front().find("peak_weight_bytes")) return;
+  if (!figure_under(passes.front(), "peak_weight_bytes")) return;
   Metric peak{.name = "peak_weight_bytes", .rule = Rule::Predicted, .unit = Unit::Bytes};
   for (const JsonValue& pass : passes) peak.value = std::max(peak.value, pass[peak.name].number());
   added.metrics.push_back(std::move(peak));
@@ -114,8 +117,8 @@ void add_result_compilation(const JsonValue& prediction, Case& added) {
   const auto compilation = prediction.find("compilation");
   if (!compilation) return;
   for (const char* key : {"graph_breaks", "recompiles"}) {
-    if (const auto count = compilation->find(key))
-      added.metrics.push_back({.name = key, .value = count->number()});
+    if (const auto count = figure_under(*compilation, key))
+      added.metrics.push_back({.name = key, .value = *count});
   }
 }
 
@@ -124,35 +127,33 @@ void add_replay(const JsonValue& result, Case& added) {
   const auto stretch = result.find("stretch");
   const double divisor = stretch ? std::max(1.0, stretch->number()) : 1;
   Metric measured{.name = "measured_s", .rule = Rule::Measured, .unit = Unit::Seconds};
+  const double total = result["measured_s"].number();
   for (const JsonValue& sample : items_under(result, "measured_samples_s"))
     measured.samples.push_back(sample.number() / divisor);
-  if (measured.samples.empty()) measured.samples = {result["measured_s"].number() / divisor};
+  if (measured.samples.empty()) measured.samples = {total / divisor};
   measured.breakdowns.push_back({.parts = figures_by_name(items_under(result, "groups"), "measured_s")});
   for (auto& group : measured.breakdowns.back().parts) group.second /= divisor;
   // On an idle computer a host replay keeps close to its prediction. A busy one slows all repeats alike,
-  // which the rank test would take for a change.
+  // which the samples would show as a change.
   constexpr double kBusyHostFactor = 2;
-  if (result.find("target") &&
-      result["measured_s"].number() > kBusyHostFactor * result["predicted_s"].number())
+  if (result.find("target") && total > kBusyHostFactor * result["predicted_s"].number())
     measured.doubt = "a replay took over twice its prediction, so the computer was busy; repeat it when idle";
   added.metrics.push_back(std::move(measured));
-  auto& mismatches = added.problems["outputs_match"];
-  if (!result["outputs_match"].boolean()) mismatches["output"] = {.message = "the replay's output is wrong"};
+  if (!result["outputs_match"].boolean()) added.failures["outputs_match"] = "the replay's output is wrong";
 }
 
 // What `import` and `record` print.
 void add_run_summary(const JsonValue& result, Case& added) {
   for (const std::string key : {"kernels", "copies", "h2d_bytes", "d2h_bytes"}) {
     const Unit unit = key.ends_with("bytes") ? Unit::Bytes : Unit::Count;
-    if (const auto count = result.find(key))
-      added.metrics.push_back({key,
-                               key == "kernels" ? Rule::Noted : Rule::Exact,
-                               unit,
-                               count->number(),
-                               {},
-                               {by_layer(result, key, "")}});
+    if (const auto count = figure_under(result, key))
+      added.metrics.push_back(
+          {key, key == "kernels" ? Rule::Noted : Rule::Exact, unit, *count, {}, {by_layer(result, key, "")}});
   }
   added.metrics.push_back({"span_s", Rule::Measured, Unit::Seconds, 0, {result["span_ns"].number() / 1e9}});
+  const auto complete = result.find("complete");
+  const auto status = result.find("exit_status");
+  add_run_failures(!complete || complete->boolean(), status ? status->integer() : 0, added);
 }
 
 void add_model(const JsonValue& result, Case& added) {
@@ -181,6 +182,7 @@ void add_rows(const JsonValue& result, Snapshot& snapshot) {
   Case model;
   add_model(result, model);
   if (!model.metrics.empty()) snapshot.cases["model"] = std::move(model);
+  if (result["rows"].items().empty()) throw result["rows"].error("is empty; sweep a schedule that can run");
   for (const JsonValue& row : result["rows"].items()) {
     std::string name = row["schedule"].text();
     Facts shape;
@@ -222,7 +224,7 @@ Snapshot result_snapshot(const JsonValue& result) {
   add_hazards(result, only);
   add_result_compilation(result, only);
   add_model(result, only);
-  if (result.find("measured_s") && result.find("backend")) {
+  if (result.find("backend")) {
     snapshot.kind = "replay";
     if (!result.find("target")) snapshot.calibration = std::exchange(snapshot.machine, {});
     copy_facts(result, {"backend", "device"}, snapshot.machine);

@@ -1,8 +1,12 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <utility>
 
+#include "offsim/compare/rank_test.hpp"
 #include "offsim/compare/readers.hpp"
 #include "offsim/core/text.hpp"
+#include "offsim/profiler/analysis/step_times.hpp"
 #include "offsim/profiler/summary.hpp"
 
 namespace offsim::compare {
@@ -40,23 +44,41 @@ void add_run_counts(const recorded::Run& run, Case& added) {
   added.metrics.push_back(summed_metric("kernels", Unit::Count, counts["kernels"], Rule::Noted));
 }
 
-// Each step is a sample. A run without steps is one.
-Metric run_time(const recorded::Run& run) {
-  Metric time{.name = "step_s", .rule = Rule::Measured, .unit = Unit::Seconds};
-  for (const recorded::Range& range : run.ranges) {
-    if (range.role == RangeRole::Step) time.samples.push_back(to_seconds(range.end - range.start));
-  }
-  if (time.samples.empty()) {
-    time.name = "span_s";
-    time.samples = {to_seconds(recorded::summarize(run).span)};
-  }
+Metric run_time(const recorded::Run& run, std::string name, std::vector<double> samples) {
+  return {std::move(name), run.is_simulated() ? Rule::Predicted : Rule::Measured, Unit::Seconds,
+          median(samples), samples};
+}
+
+Breakdown kernel_time_by_layer(const recorded::Run& run, double steps) {
   Breakdown layers{.label = "kernels of"};
-  for (const recorded::Kernel& kernel : run.kernels) {
-    layers.parts[run_layer(run, kernel.layer)] +=
-        to_seconds(kernel.end - kernel.start) / static_cast<double>(time.samples.size());
+  for (const recorded::Kernel& kernel : run.kernels)
+    layers.parts[run_layer(run, kernel.layer)] += to_seconds(kernel.end - kernel.start) / steps;
+  return layers;
+}
+
+// offsim's own timelines name a step "vae pass 0". Steps of different stages are no samples of one time.
+std::string stage_of_step(const std::string& name) {
+  const std::size_t mark = name.rfind(" pass ");
+  return mark == std::string::npos ? "" : name.substr(0, mark);
+}
+
+// Each step is a sample. Their median is blind to a few slow steps and to the time between steps, so the
+// whole run is judged too.
+void add_run_times(const recorded::Run& run, Case& added) {
+  const auto steps = std::ranges::count(run.ranges, RangeRole::Step, &recorded::Range::role);
+  const double count = std::max(1.0, static_cast<double>(steps));
+  const Breakdown layers = kernel_time_by_layer(run, count);
+  std::map<std::string, std::vector<double>> stages;
+  for (const recorded::StepTime& step : recorded::time_steps(run))
+    stages[stage_of_step(run.names[run.ranges[step.range].name])].push_back(to_seconds(step.time));
+  for (const auto& [stage, samples] : stages) {
+    added.metrics.push_back(run_time(run, stages.size() == 1 ? "step_s" : "step_s of " + stage, samples));
+    if (stages.size() == 1) added.metrics.back().breakdowns = {layers};
   }
-  time.breakdowns.push_back(std::move(layers));
-  return time;
+  if (!run.has_gpu_work()) return;
+  const double span = to_seconds(recorded::summarize(run).span);
+  added.metrics.push_back(run_time(run, steps == 0 ? "span_s" : "span_s_per_step", {span / count}));
+  added.metrics.back().breakdowns = {layers};
 }
 
 // Only that of the thread with most layers, since how threads interleave is chance.
@@ -74,6 +96,12 @@ std::vector<std::string> run_call_order(const recorded::Run& run) {
 
 }  // namespace
 
+void add_run_failures(bool is_complete, std::int64_t exit_status, Case& added) {
+  if (!is_complete) added.failures["complete"] = "the run is incomplete, so its figures may be too low";
+  if (exit_status != 0)
+    added.failures["exit_status"] = fmt::format("the recorded program failed with status {}", exit_status);
+}
+
 Snapshot run_snapshot(const recorded::Run& run) {
   Snapshot snapshot{.kind = "recorded run"};
   std::vector<std::string> gpus;
@@ -82,10 +110,10 @@ Snapshot run_snapshot(const recorded::Run& run) {
   if (!gpus.empty()) snapshot.machine["gpus"] = join(gpus, ", ");
   snapshot.settings["steps"] =
       std::to_string(std::ranges::count(run.ranges, RangeRole::Step, &recorded::Range::role));
-  if (!run.is_complete()) snapshot.warnings.emplace_back("it is incomplete, so its counts may be too low");
   Case& only = snapshot.cases[""];
-  add_run_counts(run, only);
-  only.metrics.push_back(run_time(run));
+  add_run_failures(run.is_complete(), run.exit_status.value_or(0), only);
+  if (run.has_gpu_work()) add_run_counts(run, only);  // a trace that missed the GPU has not counted zero
+  add_run_times(run, only);
   only.call_orders[""] = run_call_order(run);
   return snapshot;
 }

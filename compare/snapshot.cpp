@@ -53,7 +53,7 @@ Snapshot read_snapshot(const std::filesystem::path& path) {
     if (format->text() == "offsim-run") return run_snapshot(recorded::parse_run(text, origin));
     if (format->text() != "offsim-result") throw not_comparable(origin);
     file.expect_format("offsim-result", kNewestResultVersion);
-  } else if (!root.find("total_s") && !root.find("rows")) {
+  } else if (!figure_under(root, "total_s") && !root.find("rows")) {
     throw not_comparable(origin);
   }
   return result_snapshot(root);
@@ -71,6 +71,12 @@ void copy_facts(const JsonValue& object, const std::vector<std::string>& keys, F
                  : value->is_boolean() ? fmt::format("{}", value->boolean())
                                        : fmt::format("{:g}", value->number());
   }
+}
+
+std::optional<double> figure_under(const JsonValue& object, std::string_view key) {
+  if (const auto figure = object.find(key)) return figure->number();
+  if (std::ranges::count(object.keys(), key, lowercase) > 0) return kNoFigure;
+  return std::nullopt;
 }
 
 std::vector<JsonValue> items_under(const JsonValue& object, std::string_view key) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,7 @@ enum class Rule : std::uint8_t {
   Exact,
   Noted,      // a difference is shown, but is neither better nor worse
   Predicted,  // within a tolerance
-  Measured,   // by a rank test of its samples
+  Measured,   // by its samples
 };
 
 enum class Unit : std::uint8_t { Count, Bytes, Seconds };
@@ -25,7 +26,14 @@ struct Breakdown {
   bool of_layers = true;
 };
 
-// Less is better. Only the whole is judged; the breakdowns say where it changed.
+// What is known of measurements whose only sample is their median.
+struct Aggregate {
+  std::size_t runs = 2;
+  double variation = 0;  // the standard deviation, as a share of the mean
+};
+
+// Less is better. Only the whole is judged; the breakdowns say where it changed. A value or sample is NaN
+// where the input has no finite number for it.
 struct Metric {
   std::string name;
   Rule rule = Rule::Exact;
@@ -34,6 +42,7 @@ struct Metric {
   std::vector<double> samples;  // in place of `value`, where measured
   std::vector<Breakdown> breakdowns;
   std::string doubt;  // why the samples prove nothing, if so
+  std::optional<Aggregate> aggregate;
 };
 
 // A problem that is new is a regression, even if another one has gone.
@@ -47,6 +56,7 @@ struct Case {
   std::vector<Metric> metrics;
   std::map<std::string, std::vector<std::string>> call_orders;     // by component
   std::map<std::string, std::map<std::string, Problem>> problems;  // by kind, then by what identifies each
+  std::map<std::string, std::string> failures;  // by kind: why its figures cannot be trusted
 };
 
 using Facts = std::map<std::string, std::string>;

@@ -159,6 +159,10 @@ struct Run {
   [[nodiscard]] bool is_complete() const {
     return dropped_records == 0 && untimed_records == 0 && problems.empty();
   }
+  // Its times are offsim's own results, and have no noise.
+  [[nodiscard]] bool is_simulated() const {
+    return source.starts_with("simulated on ") || source.starts_with("reconstructed from ");
+  }
   [[nodiscard]] bool has_gpu_work() const { return !kernels.empty() || !copies.empty() || !fills.empty(); }
 };
 

@@ -39,6 +39,10 @@ foreach(source ${benchmarks})
   endif()
 endforeach()
 
+add_executable(sample_benchmarks compare/sample/benchmarks.cpp)
+target_link_libraries(sample_benchmarks PRIVATE benchmark::benchmark)
+target_compile_features(sample_benchmarks PRIVATE cxx_std_20)
+
 target_sources(bench_engine_speed PRIVATE benchmarks/peers/heap.cpp benchmarks/peers/recurrence.cpp)
 find_library(SIMGRID_LIBRARY simgrid)
 find_path(SIMGRID_HEADERS simgrid/s4u.hpp)

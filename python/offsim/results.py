@@ -249,10 +249,13 @@ class Diagnosis(Run):
 
 
 class Comparison(Result):
-    """`passed` is whether nothing regressed."""
+    """True, like `passed`, if figures could be judged and none regressed, is missing or failed."""
 
     verdict: str
     findings: list[Record]
 
     _main_table = "findings"
     _shown_tables: ClassVar[_Shown] = {"findings": ("subject", "metric", "verdict", "old", "new", "layers")}
+
+    def __bool__(self) -> bool:
+        return self.passed

@@ -78,9 +78,35 @@ TEST_CASE("a measured time gets each verdict where it should") {
   CHECK(measured(tight, evenly(5, 101, 0.1)) == Verdict::Unchanged);  // certain, but small
   CHECK(measured(evenly(5, 80, 10), evenly(5, 91, 10)) == Verdict::Inconclusive);
   CHECK(measured(evenly(5, 80, 10), evenly(5, 81, 10)) == Verdict::Inconclusive);
-  CHECK(measured(evenly(3, 100, 0.1), evenly(3, 200, 0.1)) == Verdict::Inconclusive);  // p is at least 0.1
-  CHECK(measured({100}, {200}) == Verdict::Inconclusive);
   CHECK(measured({100}, {100}) == Verdict::Unchanged);
+  CHECK(measured({100}, {104}) == Verdict::Unchanged);
+  CHECK(measured({90, 110}, {90, 112}) == Verdict::Inconclusive);
+}
+
+TEST_CASE("twice as slow is a regression, however few or noisy the samples and however many the times") {
+  CHECK(measured({100}, {200}, 1000) == Verdict::Regression);
+  CHECK(measured({100}, {199}) == Verdict::Inconclusive);
+  CHECK(measured({200}, {100}) == Verdict::Improvement);
+  CHECK(measured({0}, {1}) == Verdict::Regression);
+  CHECK(measured({10, 100, 900}, {20, 200, 800}, 1000) == Verdict::Regression);
+}
+
+TEST_CASE("a shift far beyond the spread is a regression, though the ranks cannot show it") {
+  CHECK(measured({100, 101}, {120, 121}, 1000) == Verdict::Regression);
+  CHECK(measured({100, 101}, {108, 109}) == Verdict::Inconclusive);  // two pairs may be close by chance
+  CHECK(measured({100, 115}, {120, 140}) == Verdict::Inconclusive);
+  CHECK(measured(evenly(3, 100, 0.1), evenly(3, 110, 0.1), 1000) == Verdict::Regression);
+  CHECK(measured(evenly(10, 100, 0.5), {130}) == Verdict::Regression);
+  CHECK(measured(evenly(5, 100, 1), {103.5, 130, 131, 132, 133}, 1000) == Verdict::Regression);
+  CHECK(measured({100, 100, 100, 150, 150}, {100, 100, 150, 150, 150}) == Verdict::Inconclusive);
+  CHECK(measured({0, 100, 100}, {0, 110, 110}) == Verdict::Inconclusive);
+}
+
+TEST_CASE("a sample that is not finite is unusable, even on both sides") {
+  for (const double bad : {std::nan(""), HUGE_VAL}) {
+    CHECK(measured({1, bad, 1}, {1, 1, 1}) == Verdict::Unusable);
+    CHECK(measured({bad}, {bad}) == Verdict::Unusable);
+  }
 }
 
 TEST_CASE("many measured times share the significance, but samples apart always count") {

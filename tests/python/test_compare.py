@@ -1,11 +1,13 @@
 """`offsim compare` on results and benchmark reports. The `table` has four blocks of 10 MB and 3 ms."""
 
+import gzip
 import itertools
 import json
 from xml.etree import ElementTree
 
 import pytest
 
+import offsim
 from command_line import result, run
 
 IDEAL = "--gpu", "ideal", "--link", "1GB/s", "--steps", 2
@@ -106,9 +108,14 @@ def test_a_replay_is_judged_by_its_samples_with_the_stretch_taken_out(table, sav
         return saved(replay | {"measured_samples_s": samples, "stretch": stretch} | more)
 
     assert list(changes(timed(1), timed(1.1), status=1)) == ["measured_s"]
-    assert changes(timed(1), timed(3, measured_s=3), status=0)["measured_s"]["verdict"] == "inconclusive"
+    assert changes(timed(1), timed(1.5, measured_s=3), status=0)["measured_s"]["verdict"] == "inconclusive"
+    assert changes(timed(1), timed(3, measured_s=3), status=1)["measured_s"]["verdict"] == "regression"
     assert changes(timed(1), timed(2, stretch=2), status=0) == {}
     assert list(changes(timed(1), timed(1, outputs_match=False), status=1)) == ["outputs_match"]
+    wrong = timed(1, outputs_match=False)
+    assert list(changes(wrong, wrong, status=1)) == ["outputs_match"]
+    untimed = timed(1, measured_s=None)
+    assert run("compare", untimed, untimed).returncode == 2
 
 
 def test_benchmarks_are_ranked_in_any_unit_and_noise_is_inconclusive(saved):
@@ -117,7 +124,7 @@ def test_benchmarks_are_ranked_in_any_unit_and_noise_is_inconclusive(saved):
     assert slower["real_time"]["p_value"] == pytest.approx(2 / 252)  # two of the ways to choose 5 of 10
     assert len(slower["real_time"]["new_samples"]) == 5
     noisy = run("compare", old, saved(benchmarks([8, 9, 11.5, 13, 15], host="two")))
-    assert (noisy.returncode, noisy.stdout.split()[:2]) == (0, ["BM_step", "inconclusive"])
+    assert (noisy.returncode, noisy.stdout.split()[:2]) == (1, ["BM_step", "inconclusive"])
     assert "machines differ: host_name was one and is two" in noisy.stderr
     failed = {"benchmarks": [{"name": "BM_step", "error_occurred": True, "error_message": "no device"}]}
     assert "no device" in changes(old, saved(failed), status=1)["errors"]["detail"]
@@ -141,9 +148,75 @@ def test_folders_are_paired_by_name(simulated, tmp_path):
         (tmp_path / folder).mkdir()
         for name in names:
             simulated().rename(tmp_path / folder / f"{name}.json")
-    found = changes(tmp_path / "old", tmp_path / "new", status=0)
+    old, new = tmp_path / "old", tmp_path / "new"
+    found = changes(old, new, status=1)
     assert {key: each["subject"] for key, each in found.items()} == {"removed": "a", "added": "c"}
-    assert run("compare", tmp_path / "old", tmp_path / "new", "--fail-on-change").returncode == 1
+    (old / "a.json").unlink()
+    assert list(changes(old, new, status=0)) == ["added"]
+    assert run("compare", old, new, "--fail-on-change").returncode == 1
+    (new / "c.json").write_text('{"total_s": NaN}')
+    assert changes(old, new, status=1)["total_s"]["subject"] == "c"
+
+
+def test_subfolders_are_compared_and_two_files_of_one_name_are_refused(tmp_path):
+    for folder, total in ("old", 1), ("new", 2):
+        (tmp_path / folder / "deep/er").mkdir(parents=True)
+        (tmp_path / folder / "y.json").write_text('{"total_s": 1}')
+        (tmp_path / folder / "deep/er/y.JSON").write_text(json.dumps({"total_s": total}))
+    assert changes(tmp_path / "old", tmp_path / "new", status=1)["total_s"]["subject"] == "deep/er/y"
+    (tmp_path / "new/y.json.gz").write_bytes(gzip.compress(b'{"total_s": 1}'))
+    done = run("compare", tmp_path / "old", tmp_path / "new")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "y.json.gz" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["simulate", "sweep"])
+@pytest.mark.parametrize("value", [float("inf"), float("nan"), None, "absent"])
+def test_a_total_that_is_no_finite_number_fails_on_either_side(simulated, saved, command, value):
+    good = simulated(command=command)
+    content = json.loads(good.read_text())
+    prediction = content["rows"][0] if command == "sweep" else content
+    prediction["total_s"] = value
+    if value == "absent":
+        del prediction["total_s"]
+    bad = saved(content)
+    for pair in (good, bad), (bad, good), (bad, bad):
+        assert changes(*pair, status=1)["total_s"]["verdict"] == "unusable"
+
+
+@pytest.mark.parametrize("key", ["step_s", "peak_device_bytes", "fits", "hazards", "call_order"])
+def test_a_figure_that_new_lacks_fails_and_one_that_old_lacks_does_not(simulated, saved, key):
+    whole = simulated()
+    part = saved({name: value for name, value in json.loads(whole.read_text()).items() if name != key})
+    assert list(changes(whole, part, status=1)) == [key]
+    assert changes(part, whole, status=0) == {}
+
+
+@pytest.mark.parametrize("steps", [1, 6])
+def test_simulated_run_files_are_judged_as_predictions(table, tmp_path, steps):
+    def run_file(link):
+        options = "--gpu", "ideal", "--link", link, "--steps", steps, "-o", tmp_path / "run.json"
+        result("simulate", table, "-s", "prefetch:depth=0", *options)
+        return (tmp_path / "run.json").rename(tmp_path / f"{link.removesuffix('/s')}.json")
+
+    step = changes(run_file("1GB/s"), run_file("0.95GB/s"), status=1)["span_s_per_step"]
+    assert (step["old"], step["new"]) == pytest.approx((4 * 0.013, 4 * (0.01 / 0.95 + 0.003)))
+    assert all(row["time_s"] > 0 for row in result("show", tmp_path / "1GB.json")["step_times"])
+
+
+def test_the_steps_of_a_simulated_pipeline_are_timed_as_the_simulator_times_them(tmp_path):
+    paths = tmp_path / "old.json", tmp_path / "new.json"
+    simulate = "simulate", "flux-dev", "--gpu", "h100", "--steps", 2, "-s", "resident", "--compute-scale"
+    old, new = (result(*simulate, scale, "-o", path) for scale, path in zip((1, 3), paths, strict=True))
+    vae = changes(*paths, status=1)["step_s of vae"]
+    assert (vae["old"], vae["new"]) == pytest.approx([it["passes"][-1]["time_s"] for it in (old, new)])
+
+
+def test_in_python_a_comparison_is_true_only_if_it_passed(saved):
+    fast, slow = saved({"total_s": 1}), saved({"total_s": 2})
+    assert offsim.compare(slow, fast)
+    assert not offsim.compare(fast, slow)
+    assert not offsim.compare(saved(benchmarks([100])), saved(benchmarks([130])))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +228,7 @@ def test_folders_are_paired_by_name(simulated, tmp_path):
         ({"format": "offsim-result", "version": 9}, "", "newer"),
         ({"format": "offsim-result", "version": 1}, "", "no figure to compare"),
         ({"benchmarks": []}, "", "no benchmark that ran"),
-        (benchmarks([float("nan")]), "", "real_time"),
+        ({"rows": []}, "", "rows is empty"),
         (benchmarks([1], name="other"), "", "in common"),
         ({"total_s": 1}, "", "two of one kind"),
         (benchmarks([1]), "--tolerance 2", "such as 2%"),

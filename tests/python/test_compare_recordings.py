@@ -9,6 +9,7 @@ from torch import nn
 import offsim
 from command_line import result
 from compile_helpers import Breaks, Tower, blocks_in_place
+from hand_traces import COMPUTE, COPY, MB, Trace
 from record_helpers import Lambda
 
 X = torch.ones(2, 4)
@@ -97,3 +98,54 @@ def test_traces_give_a_sample_for_each_step_and_syncs_by_layer(tmp_path, importe
         result("import", new, "-o", tmp_path / "run.json")
         new = tmp_path / "run.json"
     assert regressions(old, new) == {"step_s": ["block"], "host_syncs": ["block"]}
+
+
+def host_ahead(folder, uploads, kernel_thread=1):
+    """Each step takes the host 0.2 ms, and the GPU its upload and then a kernel of 10 ms."""
+    trace = Trace()
+    for step, upload in enumerate(uploads):
+        start = trace.now
+        trace.stream_waits(COPY, trace.record(COMPUTE))
+        trace.upload(10 * MB, upload, COPY)
+        trace.stream_waits(COMPUTE, trace.record(COPY))
+        trace.thread = kernel_thread
+        trace.kernel(10)
+        trace.thread = 1
+        trace.work(0.2)
+        trace.add("user_annotation", f"ProfilerStep#{step}", start, trace.now, 1)
+        trace.events[-1]["pid"] = 99
+    folder.mkdir()
+    return trace.save(folder)
+
+
+@pytest.mark.parametrize("kernel_thread", [1, 2])
+def test_a_step_ends_when_its_gpu_work_ends(tmp_path, kernel_thread):
+    old, new = (host_ahead(tmp_path / str(ms), [ms] * 6, kernel_thread) for ms in (1, 3))
+    step = next(it for it in result("compare", old, new, status=1)["findings"] if it["metric"] == "step_s")
+    assert (step["old_samples"], step["new_samples"]) == ([0.011] * 6, [0.013] * 6)
+    assert step["verdict"] == "regression"
+    shown = [(row["time_s"], row["host_s"]) for row in result("show", new)["step_times"]]
+    assert shown == [(0.013, 0.0002)] * 6
+
+
+def test_one_step_that_doubles_the_run_is_a_regression(tmp_path):
+    old, new = host_ahead(tmp_path / "old", [1] * 6), host_ahead(tmp_path / "new", [1, 1, 100, 1, 1, 1])
+    assert list(regressions(old, new)) == ["span_s_per_step"]
+
+
+def test_a_run_that_missed_the_gpu_does_not_pass(tmp_path):
+    old = tmp_path / "old.json"
+    result("import", host_ahead(tmp_path / "old", [1] * 6), "-o", old)
+    (tmp_path / "new.json").write_text(json.dumps(json.loads(old.read_text()) | {"kernels": [], "copies": []}))
+    assert result("compare", old, tmp_path / "new.json", status=1)["verdict"] == "unusable"
+
+
+@pytest.mark.parametrize("as_summary", [False, True])
+@pytest.mark.parametrize(("key", "metric"), [("exit_status", "exit_status"), ("dropped_records", "complete")])
+def test_a_run_that_failed_or_lost_records_does_not_pass(tmp_path, key, metric, as_summary):
+    old, new = tmp_path / "old.json", tmp_path / "new.json"
+    result("import", trace(tmp_path / "trace.json", 1000), "-o", old)
+    new.write_text(json.dumps(json.loads(old.read_text()) | {key: 3}))
+    for path in (old, new) * as_summary:
+        path.write_text(json.dumps(result("show", path)))
+    assert list(regressions(old, new)) == [metric]
