@@ -125,6 +125,7 @@ Json fidelity_json(const Fidelity& fidelity) {
           {"guessed_stream_waits", unknowns.guessed_stream_waits},
           {"inferred_stream_waits", unknowns.inferred_stream_waits},
           {"matched_host_waits", unknowns.matched_host_waits},
+          {"polled_host_waits", unknowns.polled_host_waits},
           {"unexplained_wait_s", to_seconds(unknowns.unexplained_waiting)}};
 }
 

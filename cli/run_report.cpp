@@ -17,6 +17,7 @@ using recorded::Diagnosis;
 using recorded::LayerRow;
 
 constexpr std::size_t kMostOrderRows = 40;
+constexpr std::size_t kStepsInText = 8;
 constexpr std::size_t kPathItemsInText = 5;
 constexpr std::size_t kPathItemsInJson = 50;
 constexpr std::size_t kWidestName = 60;
@@ -35,8 +36,8 @@ constexpr std::array<PartName, recorded::kPathParts> kPartNames{
      {"latency_s", "launch and wake-up latency"},
      {"unexplained_s", "waits of unknown cause"}}};
 // In the order of WaitKind.
-constexpr std::array kWaitNames{"nothing", "stream",       "event",          "device",
-                                "copy",    "launch queue", "device, to free"};
+constexpr std::array kWaitNames{"nothing", "stream",       "event",           "device",
+                                "copy",    "launch queue", "device, to free", "work, by polling"};
 
 const char* direction_name(const CopyGroup& group) {
   return group.kind == SpanKind::Upload ? "upload" : group.kind == SpanKind::Download ? "download" : "device";
@@ -82,6 +83,17 @@ std::string layer_order_text(const std::vector<LayerRow>& layers) {
   }
   const std::size_t hidden = layers.size() + 1 - rows.size();
   return format_table(rows, "lrrrrr") + (hidden > 0 ? fmt::format("--json lists {} more.\n", hidden) : "");
+}
+
+std::string steps_text(const std::vector<recorded::StepRow>& steps) {
+  if (steps.empty()) return "";
+  std::vector<TextRow> rows{{"step", "until its GPU work ends", "on the host"}};
+  for (const recorded::StepRow& step : steps) {
+    if (rows.size() > kStepsInText) break;
+    rows.push_back({short_name(step.name), format_duration(step.time), format_duration(step.host_time)});
+  }
+  const std::size_t hidden = steps.size() + 1 - rows.size();
+  return format_table(rows, "lrr") + (hidden > 0 ? fmt::format("--json lists {} more.\n\n", hidden) : "\n");
 }
 
 std::string copies_text(const Diagnosis& diagnosis) {
@@ -147,7 +159,11 @@ Json path_json(const recorded::CriticalPath& path) {
 
 Json diagnosis_json(const Diagnosis& diagnosis) {
   const auto or_null = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
-  Json order = Json::array(), bandwidth = Json::array(), syncs = Json::array();
+  Json order = Json::array(), bandwidth = Json::array(), syncs = Json::array(), steps = Json::array();
+  for (const recorded::StepRow& step : diagnosis.steps) {
+    steps.push_back(
+        {{"name", step.name}, {"time_s", to_seconds(step.time)}, {"host_s", to_seconds(step.host_time)}});
+  }
   for (const LayerRow& row : diagnosis.layers) {
     order.push_back({{"name", row.name},
                      {"depth", row.depth},
@@ -175,6 +191,7 @@ Json diagnosis_json(const Diagnosis& diagnosis) {
   const bool has_copies = diagnosis.copy_time > Nanoseconds();
   return {{"devices", diagnosis.devices},
           {"busy_share", diagnosis.busy_share()},
+          {"step_times", steps},
           {"layer_order", order},
           {"bandwidth", bandwidth},
           {"hidden_copy_s", to_seconds(diagnosis.hidden_copy_time)},
@@ -192,8 +209,8 @@ std::string diagnosis_text(const Diagnosis& diagnosis) {
       format_duration(diagnosis.span),
       diagnosis.devices == 1 ? "the GPU is" : fmt::format("{} GPUs are", diagnosis.devices),
       100 * diagnosis.busy_share(), diagnosis.devices == 1 ? "" : ", and copies are summed over them");
-  text += layer_order_text(diagnosis.layers) + "\n" + copies_text(diagnosis) + "\n" +
-          syncs_text(diagnosis.syncs) + "\n" + path_text(diagnosis) + "\nAdvice\n";
+  text += steps_text(diagnosis.steps) + layer_order_text(diagnosis.layers) + "\n" + copies_text(diagnosis) +
+          "\n" + syncs_text(diagnosis.syncs) + "\n" + path_text(diagnosis) + "\nAdvice\n";
   const std::vector<std::string> advice = recorded::advise(diagnosis);
   for (const std::string& each : advice) text += "- " + each + "\n";
   return advice.empty() ? text + "- No single cause stands out.\n" : text;

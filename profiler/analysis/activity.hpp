@@ -17,6 +17,8 @@ using OperationId = Id<struct OperationTag>;
 inline constexpr Nanoseconds kLongestQueuedGap{20'000};
 // A longer delay between host and GPU is a wait for something else. Public traces show up to 50 us.
 inline constexpr Nanoseconds kLongestLatency{100'000};
+// A thread that makes no call for this long may be asleep. Eager PyTorch calls every 10 to 100 us.
+inline constexpr Nanoseconds kShortestSleep{200'000};
 // From this size a copy's time is that of its bytes, and up to kTinyCopy it is all latency.
 inline constexpr Bytes kLargeCopy = kMiB;
 inline constexpr Bytes kTinyCopy = kKiB * 4;

@@ -100,6 +100,7 @@ class RunLowering {
     for (const HostStep& step : dependencies_.steps) {
       const int lane = lane_of(step.call);
       for (const OperationId id : step.awaited) need_event(lane, id);
+      if (step.poll.awaited.valid()) need_event(lane, step.poll.awaited);
       if (step.blocks_on.valid()) need_event(lane, step.blocks_on);
       if (is_handed_over(step) && !step_signals_[step.follows].valid()) {
         step_signals_[step.follows] = SignalId(program_.signal_count++);
@@ -115,6 +116,7 @@ class RunLowering {
     const HostStep& step = dependencies_.steps[id];
     const int lane = lane_of(step.call);
     if (is_handed_over(step)) emit(lane, op::HostWaitSignal{step_signals_[step.follows]});
+    if (step.poll.awaited.valid()) wait_for(lane, step.poll.awaited);
     delay(lane, step.gap, {});
     for (const OperationId other : step.awaited) wait_for(lane, other);
     delay(lane, step.lead, label(std::string(activity_.name_of(step.call))));
@@ -207,6 +209,8 @@ Counts count_recorded(const Activity& activity, const Dependencies& dependencies
   Table<StreamId, char> computes(activity.run().streams.size());
   for (const Kernel& kernel : activity.run().kernels) computes[kernel.stream] = 1;
   for (const HostStep& step : dependencies.steps) {
+    if (step.poll.awaited.valid())
+      ++(computes[activity[step.poll.awaited].stream] != 0 ? counts.compute_waits : counts.copy_waits);
     if (step.wait == WaitKind::Copy) ++counts.blocking_copies;
     if (step.wait != WaitKind::Stream && step.wait != WaitKind::Event && step.wait != WaitKind::Device)
       continue;

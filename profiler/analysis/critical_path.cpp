@@ -81,6 +81,10 @@ class PathWalker {
         return awaited;
       }
       go_back(call.start, PathPart::Host, std::string(activity_.name_of(step.call)));
+      if (step.poll.awaited.valid()) {
+        cross_delay(activity_[step.poll.awaited].end, PathPart::Host);
+        return step.poll.awaited;
+      }
     }
     go_back(activity_.first_start(), PathPart::Host, "host, between calls");
     return {};

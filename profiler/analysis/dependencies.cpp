@@ -81,6 +81,8 @@ Dependencies find_dependencies(const Activity& activity, UnknownWaits unknown_wa
                                    .omits_stream_waits = !unnamed.silent_processes.empty()}};
   if (!run.calls.empty()) result.origin = std::min(result.origin, run.calls.front().start);
   result.steps = list_host_steps(activity, result.origin);
+  result.unknowns.polled_host_waits =
+      std::ranges::count_if(result.steps, [](const HostStep& step) { return step.poll.awaited.valid(); });
   for (const Operation& operation : activity.operations())
     result.constraints.add({.gap = latencies.gap(operation)});
   add_named_readers(activity, result);
@@ -130,6 +132,12 @@ std::vector<std::string> describe_unknowns(const Activity& activity, const Unkno
     notes.push_back(
         fmt::format("{} host wait(s) name no stream or event; each was matched by when it returned",
                     unknowns.matched_host_waits));
+  }
+  if (unknowns.polled_host_waits > 0) {
+    notes.push_back(
+        fmt::format("the host polls the GPU {} time(s); each counts as a wait for the work that ended as the "
+                    "host went on",
+                    unknowns.polled_host_waits));
   }
   if (unknowns.unexplained_waiting > Nanoseconds()) {
     notes.push_back(fmt::format("{} of host waiting has no known cause, and is kept as recorded",

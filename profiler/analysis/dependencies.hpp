@@ -12,14 +12,22 @@ namespace offsim::recorded {
 
 using HostStepId = Id<struct HostStepTag>;
 
-enum class WaitKind : std::uint8_t { None, Stream, Event, Device, Copy, Queue, Free };
+enum class WaitKind : std::uint8_t { None, Stream, Event, Device, Copy, Queue, Free, Poll };
+
+// A wait in the host's own code, which spins or sleeps until it sees that GPU work has ended.
+struct Poll {
+  OperationId awaited;  // none if there is no such wait
+  Nanoseconds time;
+  bool has_calls = false;  // otherwise the trace shows only a pause
+};
 
 // One call of a thread that issues GPU work. Its parts happen in the order of these fields.
 struct HostStep {
   CallId call;
   WaitKind wait = WaitKind::None;
   HostStepId follows;  // the thread's previous step, or that of a thread which hands over to it
-  Nanoseconds gap;     // after that step; negative where the two overlap
+  Poll poll;
+  Nanoseconds gap;  // after that step or the polled work; negative where the two overlap
   std::vector<OperationId> awaited;
   OperationId last_awaited;  // by estimate; only of an explicit sync
   Nanoseconds lead;
@@ -46,6 +54,7 @@ struct Unknowns {
   std::int64_t guessed_stream_waits = 0;   // dependencies from the order of the calls
   std::int64_t inferred_stream_waits = 0;  // and from recorded starts
   std::int64_t matched_host_waits = 0;     // whose stream or event was chosen by when the call returned
+  std::int64_t polled_host_waits = 0;      // whose work was chosen by its recorded end
   Nanoseconds unexplained_waiting;         // kept as host time
 };
 

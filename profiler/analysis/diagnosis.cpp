@@ -5,6 +5,7 @@
 #include <map>
 
 #include "offsim/profiler/analysis/layer_calls.hpp"
+#include "offsim/profiler/analysis/step_times.hpp"
 
 namespace offsim::recorded {
 namespace {
@@ -105,6 +106,13 @@ std::vector<HostSyncs> group_syncs(const Activity& activity, const Dependencies&
     ++syncs.count;
     syncs.time += activity.run().calls[id].end - activity.run().calls[id].start;
   }
+  for (const HostStep& step : dependencies.steps) {
+    if (!step.poll.awaited.valid()) continue;
+    HostSyncs& syncs =
+        by_name[{step.poll.has_calls ? activity.name_of(step.call) : "(no call)", WaitKind::Poll}];
+    ++syncs.count;
+    syncs.time += step.poll.time;
+  }
   std::vector<HostSyncs> all;
   all.reserve(by_name.size());
   for (const auto& [key, syncs] : by_name)
@@ -157,6 +165,11 @@ Diagnosis diagnose(const Activity& activity) {
                       .layers = list_layers(activity),
                       .path = find_critical_path(activity, dependencies),
                       .unknowns = dependencies.unknowns};
+  const Run& run = activity.run();
+  for (const StepTime& step : time_steps(run)) {
+    const Range& range = run.ranges[step.range];
+    diagnosis.steps.push_back({run.names[range.name], step.time, range.end - range.start});
+  }
   measure_overlap(activity, diagnosis);
   measure_upload_streams(activity, diagnosis);
   return diagnosis;

@@ -40,6 +40,12 @@ struct LayerRow {
   Nanoseconds h2d_time;
 };
 
+struct StepRow {
+  std::string name;
+  Nanoseconds time;  // until its GPU work has ended
+  Nanoseconds host_time;
+};
+
 struct Diagnosis {
   Nanoseconds span;
   std::int64_t devices = 0;
@@ -52,6 +58,7 @@ struct Diagnosis {
   std::vector<CopyGroup> copies;
   std::vector<HostSyncs> syncs;  // the longest first
   std::vector<LayerRow> layers;  // those with GPU work, in order of first call
+  std::vector<StepRow> steps;
   CriticalPath path;
   Unknowns unknowns;
 

@@ -79,7 +79,7 @@ void fit_host(const Activity& activity, Machine& machine) {
   for (const HostStep& step : dependencies.steps) {
     const Call& call = run.calls[step.call];
     std::optional<Issued>& before = latest[call.thread];
-    if (step.wait != WaitKind::None) before.reset();
+    if (step.wait != WaitKind::None || step.poll.awaited.valid()) before.reset();
     if (step.wait != WaitKind::None || step.first == step.end) continue;
     const Operation& work = activity[step.first];
     const SpanKind kind = work.in_graph         ? SpanKind::Call

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "offsim/profiler/analysis/polling.hpp"
+
 namespace offsim::recorded {
 namespace {
-
-// A thread that makes no call for this long may be asleep. Eager PyTorch calls every 10 to 100 us.
-constexpr Nanoseconds kShortestSleep{200'000};
 
 // Threads take turns if they issue to the same stream, as a training loop and autograd do.
 Table<ThreadId, std::set<ThreadId>> find_partners(const Activity& activity) {
@@ -54,6 +53,7 @@ Table<HostStepId, HostStep> list_host_steps(const Activity& activity, Nanosecond
                                      .first = OperationId(first - operations.begin()),
                                      .end = OperationId(end - operations.begin())});
   }
+  find_polling(activity, steps);
   return steps;
 }
 

@@ -26,6 +26,7 @@ UploadReaders find_upload_readers(const Activity& activity, const std::vector<Op
       arrived.push_back(in_flight.front());
   };
   for (const HostStep& step : dependencies.steps) {
+    if (step.poll.awaited.valid()) wait_for(step.poll.awaited);
     std::ranges::for_each(step.awaited, wait_for);
     for (OperationId id = step.first; id != step.end; ++id.index) {
       const Operation& operation = activity[id];
