@@ -91,11 +91,31 @@ Prediction time_reconstruction(const recorded::Run& run, const recorded::Reconst
           .calls = {span}};
 }
 
+// Where waits between streams name no event, the total is open. The range takes in their other reading, and
+// the time by which the rebuilt run misses the recorded one when nothing is changed.
+void widen_for_unnamed_waits(const recorded::Activity& activity, const recorded::Dependencies& dependencies,
+                             recorded::UnknownWaits reading, const recorded::WhatIf& what_if,
+                             Prediction& prediction) {
+  if (dependencies.unknowns.stream_waits == 0 && !dependencies.unknowns.omits_stream_waits) return;
+  using enum recorded::UnknownWaits;
+  const auto total_of = [&](const recorded::Dependencies& waits, const recorded::WhatIf& changes) {
+    return time_reconstruction(activity.run(), recorded::reconstruct(activity, waits, changes), nullptr)
+        .timing.total;
+  };
+  const Nanoseconds total = prediction.timing.total;
+  const Nanoseconds other = total_of(
+      recorded::find_dependencies(activity, reading == GuessFromCalls ? InferFromStarts : GuessFromCalls),
+      what_if);
+  const Nanoseconds corrected = std::max(Nanoseconds(), total + activity.span() - total_of(dependencies, {}));
+  prediction.low = std::min({total, other, corrected});
+  prediction.high = std::max({total, other, corrected});
+}
+
 struct Fidelity {
   Nanoseconds recorded;
   double change = 0;  // of the span, as a share of the recorded one
   std::int64_t operations = 0;
-  double pinned_share = 0, pinned_time_share = 0;
+  double fixed_share = 0, fixed_time_share = 0;
   recorded::Unknowns unknowns;
 };
 
@@ -107,8 +127,8 @@ Fidelity fidelity_of(const recorded::Activity& activity, const recorded::Unknown
   return {activity.span(),
           (total - activity.span()).real() / std::max(1.0, activity.span().real()),
           operations,
-          static_cast<double>(unknowns.pinned) / static_cast<double>(operations),
-          unknowns.pinned_time.real() / std::max(1.0, work.real()),
+          static_cast<double>(unknowns.fixed) / static_cast<double>(operations),
+          unknowns.fixed_time.real() / std::max(1.0, work.real()),
           unknowns};
 }
 
@@ -118,9 +138,9 @@ Json fidelity_json(const Fidelity& fidelity) {
           {"change", fidelity.change},
           {"operations", fidelity.operations},
           {"operations_without_call", unknowns.without_call},
-          {"pinned_operations", unknowns.pinned},
-          {"pinned_share", fidelity.pinned_share},
-          {"pinned_time_share", fidelity.pinned_time_share},
+          {"pinned_operations", unknowns.fixed},
+          {"pinned_share", fidelity.fixed_share},
+          {"pinned_time_share", fidelity.fixed_time_share},
           {"unnamed_stream_waits", unknowns.stream_waits},
           {"guessed_stream_waits", unknowns.guessed_stream_waits},
           {"inferred_stream_waits", unknowns.inferred_stream_waits},
@@ -135,6 +155,8 @@ std::string reconstruction_text(const Prediction& prediction, const Fidelity& fi
   if (what_if.link_rate) changes.push_back(fmt::format("a {:.3g} GB/s link", *what_if.link_rate / 1e9));
   if (what_if.compute_scale != 1)
     changes.push_back(fmt::format("kernel times x {:g}", what_if.compute_scale));
+  const std::string low = format_duration(prediction.low), high = format_duration(prediction.high);
+  const std::string range = low == high ? "" : fmt::format(" ({} to {})", low, high);
   const TimeSplit& parts = prediction.timing.split;
   const auto part = [&](const char* name, Nanoseconds time) {
     return TextRow{name, format_duration(time),
@@ -142,13 +164,13 @@ std::string reconstruction_text(const Prediction& prediction, const Fidelity& fi
   };
   return format_table(
              {{"schedule", prediction.schedule + (changes.empty() ? "" : ", with " + join(changes, " and "))},
-              {"total",
-               format_duration(prediction.timing.total) + " from the first GPU start to the last end"},
+              {"total", format_duration(prediction.timing.total) + range +
+                            " from the first GPU start to the last end"},
               {"recorded", fmt::format("{}; the total differs by {:+.2f}%",
                                        format_duration(fidelity.recorded), 100 * fidelity.change)},
-              {"pinned in time",
-               fmt::format("{} of {} operations, with {:.0f}% of the GPU time", fidelity.unknowns.pinned,
-                           fidelity.operations, 100 * fidelity.pinned_time_share)},
+              {"fixed in time",
+               fmt::format("{} of {} operations, with {:.0f}% of the GPU time", fidelity.unknowns.fixed,
+                           fidelity.operations, 100 * fidelity.fixed_time_share)},
               {"copy time hidden", hidden_text(prediction.timing)}},
              "ll") +
          "\n" +
@@ -191,8 +213,9 @@ ExitStatus simulate_as_recorded(const Arguments& arguments) {
     rebuilt.program.schedule += ":infer_waits=true";
 
   Timeline timeline;
-  const Prediction prediction =
+  Prediction prediction =
       time_reconstruction(run, rebuilt, output.is_wanted() || reports.is_wanted() ? &timeline : nullptr);
+  widen_for_unnamed_waits(activity, dependencies, unknown_waits, what_if, prediction);
   timeline.source = "reconstructed from " + rebuilt.workload.name;
   output.write(timeline);
   for (const std::string& note : prediction.notes) print_note(note);

@@ -12,7 +12,8 @@ from typing import Any
 
 BAD_INPUT = 2
 HEADER = (
-    "| Trace | GPU busy | Recorded | Rebuilt | Error | Operations | Pinned | Waits without an event |\n"
+    "| Trace | GPU busy | Recorded | Rebuilt | Error | Operations | Fixed in time "
+    "| Waits without an event |\n"
     "|---|--:|--:|--:|--:|--:|--:|--:|"
 )
 

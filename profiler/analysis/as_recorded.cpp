@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 namespace offsim::recorded {
@@ -51,8 +52,9 @@ class RunLowering {
     lanes_.emplace_back();
     plan_marks();
     for (OperationId id(0); id.index < std::ssize(marks_) && !activity_[id].place.valid(); ++id.index)
-      issue(0, id);
+      issue(id);
     for (const HostStepId id : dependencies_.steps.ids()) add_step(id);
+    release_held(OperationId(marks_.size()));
 
     program_.schedule = kAsRecorded;
     program_.stages = {{{program_.bodies.add(std::move(lanes_.front().body))}}};
@@ -70,6 +72,7 @@ class RunLowering {
     int lane = 0;  // that issues the operation
     offsim::EventId event;
     SignalId signal;  // raised once it is issued
+    bool is_issued = false;
   };
 
   int lane_of(CallId call) {
@@ -120,18 +123,60 @@ class RunLowering {
     delay(lane, step.gap, {});
     for (const OperationId other : step.awaited) wait_for(lane, other);
     delay(lane, step.lead, label(std::string(activity_.name_of(step.call))));
-    for (OperationId work = step.first; work != step.end; ++work.index) issue(lane, work);
+    for (OperationId work = step.first; work != step.end; ++work.index) issue(work);
     if (step.blocks_on.valid()) wait_for(lane, step.blocks_on);
     delay(lane, step.tail, {});
     if (step_signals_[id].valid()) emit(lane, op::Signal{step_signals_[id]});
   }
 
-  void issue(int lane, OperationId id) {
+  // A stream can wait only for work that has been issued. So a copy whose turn comes after a later one's is
+  // held until that is issued, with all that follows it. None of it could have started sooner.
+  void issue(OperationId id) {
+    held_.insert(id);
+    for (std::vector<OperationId> to_try{id}; !to_try.empty();) {
+      const OperationId next = to_try.back();
+      to_try.pop_back();
+      if (marks_[next].is_issued) continue;
+      if (const OperationId cause = unissued_cause(next); cause.valid()) {
+        held_behind_[cause].push_back(next);
+        continue;
+      }
+      emit_work(next);
+      if (const auto freed = held_behind_.extract(next))
+        to_try.insert(to_try.end(), freed.mapped().begin(), freed.mapped().end());
+    }
+  }
+
+  [[nodiscard]] OperationId unissued_cause(OperationId id) const {
+    const OperationId previous = activity_[id].previous;
+    if (previous.valid() && !marks_[previous].is_issued) return previous;
+    const std::vector<OperationId>& after = dependencies_.constraints[id].after;
+    const auto cause =
+        std::ranges::find_if(after, [&](OperationId other) { return !marks_[other].is_issued; });
+    return cause == after.end() ? OperationId() : *cause;
+  }
+
+  // Where a guessed wait contradicts the turns, held work up to `last` goes ahead without its turn.
+  void release_held(OperationId last) {
+    while (!held_.empty() && *held_.begin() <= last) {
+      const OperationId id = *held_.begin();
+      emit_work(id);
+      if (const auto freed = held_behind_.extract(id)) {
+        for (const OperationId other : freed.mapped()) {
+          if (!marks_[other].is_issued) issue(other);
+        }
+      }
+    }
+  }
+
+  void emit_work(OperationId id) {
+    const int lane = marks_[id].lane;
     const Operation& operation = activity_[id];
     const Constraints& constraints = dependencies_.constraints[id];
     const offsim::StreamId stream = stream_of(operation.stream);
     if (operation.previous.valid()) wait_until_issued(lane, operation.previous);
     for (const OperationId other : constraints.after) {
+      if (!marks_[other].is_issued) continue;
       wait_until_issued(lane, other);
       emit(lane, op::StreamWait{stream, marks_[other].event});
     }
@@ -147,6 +192,8 @@ class RunLowering {
     emit(lane, op::Issue{work, stream});
     if (marks_[id].event.valid()) emit(lane, op::RecordEvent{marks_[id].event, stream});
     if (marks_[id].signal.valid()) emit(lane, op::Signal{marks_[id].signal});
+    marks_[id].is_issued = true;
+    held_.erase(id);
   }
 
   void wait_until_issued(int lane, OperationId id) {
@@ -154,6 +201,7 @@ class RunLowering {
   }
 
   void wait_for(int lane, OperationId id) {
+    if (held_.contains(id)) release_held(id);
     wait_until_issued(lane, id);
     emit(lane, op::HostWaitEvent{marks_[id].event});
     lanes_[lane].owed = {};
@@ -194,6 +242,8 @@ class RunLowering {
   int thread_count_ = 0;
   std::vector<Lane> lanes_;
   Table<OperationId, Mark> marks_;
+  std::set<OperationId> held_;
+  std::map<OperationId, std::vector<OperationId>> held_behind_;
   Table<HostStepId, SignalId> step_signals_;
   std::unordered_map<std::string, LabelId> labels_;
 };

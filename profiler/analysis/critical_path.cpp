@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <utility>
 
 namespace offsim::recorded {
 namespace {
@@ -22,7 +23,9 @@ class PathWalker {
   CriticalPath walk() && {
     const auto& operations = activity_.operations();
     OperationId id(std::ranges::max_element(operations, {}, &Operation::end) - operations.begin());
-    while (id.valid() && now_ > activity_.first_start()) id = cross_operation(id);
+    Table<OperationId, char> crossed(operations.size());  // times that contradict the waits can form a cycle
+    while (id.valid() && now_ > activity_.first_start() && std::exchange(crossed[id], 1) == 0)
+      id = cross_operation(id);
     go_back(activity_.first_start(), PathPart::Unexplained);
     for (auto& [name, item] : items_) path_.items.push_back({name, item.count, item.time});
     std::ranges::stable_sort(path_.items, std::greater(), &CriticalPath::Item::time);

@@ -7,7 +7,7 @@
 
 #include "offsim/profiler/analysis/host_steps.hpp"
 #include "offsim/profiler/analysis/host_waits.hpp"
-#include "offsim/profiler/analysis/pins.hpp"
+#include "offsim/profiler/analysis/recorded_starts.hpp"
 
 namespace offsim::recorded {
 namespace {
@@ -86,8 +86,9 @@ Dependencies find_dependencies(const Activity& activity, UnknownWaits unknown_wa
   for (const Operation& operation : activity.operations())
     result.constraints.add({.gap = latencies.gap(operation)});
   add_named_readers(activity, result);
-  pin_work_without_calls(activity, result);
-  pin_work_behind_backlog(activity, result);
+  fix_work_without_calls(activity, result);
+  fix_work_behind_backlog(activity, result);
+  order_copies_on_links(activity, result);
 
   if (unnamed.empty() || unknown_waits == UnknownWaits::InferFromStarts) {
     // Only the starts in offsim's own timelines show an upload's wait for a buffer that a kernel still reads.
@@ -105,16 +106,16 @@ Dependencies find_dependencies(const Activity& activity, UnknownWaits unknown_wa
 std::vector<std::string> describe_unknowns(const Activity& activity, const Unknowns& unknowns) {
   std::vector<std::string> notes;
   if (unknowns.without_call > 0) {
-    notes.push_back(
-        fmt::format("{} of {} GPU operations have no issuing call in the trace, and are pinned: to their "
-                    "recorded start, or directly behind the work that they followed",
-                    unknowns.without_call, activity.operations().size()));
+    notes.push_back(fmt::format(
+        "{} of {} GPU operations have no issuing call in the trace, and are fixed in time: to their "
+        "recorded start, or directly behind the work that they followed",
+        unknowns.without_call, activity.operations().size()));
   }
-  if (unknowns.pinned > unknowns.without_call) {
+  if (unknowns.fixed > unknowns.without_call) {
     notes.push_back(
         fmt::format("the trace begins behind GPU work that it does not show, so the first operation of {} "
-                    "stream(s) is pinned to the first recorded start",
-                    unknowns.pinned - unknowns.without_call));
+                    "stream(s) is fixed to the first recorded start",
+                    unknowns.fixed - unknowns.without_call));
   }
   if (unknowns.inferred_stream_waits > 0) {
     notes.push_back(fmt::format("{} dependencies between streams were inferred from recorded GPU start times",

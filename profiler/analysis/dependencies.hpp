@@ -38,7 +38,7 @@ struct HostStep {
 
 // When an operation may start; see TimedWork.
 struct Constraints {
-  std::vector<OperationId> after;  // in other streams
+  std::vector<OperationId> after;  // in other streams; a copy's turn may come after a later one's
   Nanoseconds latency;
   Nanoseconds gap;
   std::optional<Nanoseconds> not_before;  // its recorded start, where nothing else places it
@@ -47,8 +47,8 @@ struct Constraints {
 // What the run does not say.
 struct Unknowns {
   std::int64_t without_call = 0;  // operations
-  std::int64_t pinned = 0;        // those, and the first ones behind work that is not in the run
-  Nanoseconds pinned_time;        // their durations
+  std::int64_t fixed = 0;         // those, and the first ones behind work that is not in the run
+  Nanoseconds fixed_time;         // their durations
   std::int64_t stream_waits = 0;  // whose stream or event is unknown
   bool omits_stream_waits = false;
   std::int64_t guessed_stream_waits = 0;   // dependencies from the order of the calls

@@ -10,14 +10,6 @@ namespace {
 constexpr Nanoseconds kBeforeAll{std::numeric_limits<std::int64_t>::min() / 4};
 constexpr Nanoseconds kAfterAll{std::numeric_limits<std::int64_t>::max()};
 
-bool fills_link(const Operation& operation) {
-  return operation.crosses_link() && operation.bytes >= kLargeCopy;
-}
-
-std::pair<std::int64_t, SpanKind> engine_of(const Run& run, const Operation& copy) {
-  return {run.streams[copy.stream].device, copy.kind};
-}
-
 }  // namespace
 
 StreamEstimate::StreamEstimate(const Activity& activity, Table<OperationId, Constraints>& constraints)
@@ -25,20 +17,10 @@ StreamEstimate::StreamEstimate(const Activity& activity, Table<OperationId, Cons
       constraints_(constraints),
       queues_(activity.run().streams.size()),
       ends_(activity.operations().size(), kBeforeAll) {
-  std::map<std::pair<std::int64_t, SpanKind>, std::vector<std::pair<Nanoseconds, Nanoseconds>>> copies;
   for (const OperationId id : activity.operations().ids()) {
-    const Operation& operation = activity[id];
-    queues_[operation.stream].operations.push_back(id);
-    if (fills_link(operation)) {
-      copies[engine_of(activity.run(), operation)].emplace_back(operation.start, operation.end);
-    }
-  }
-  const auto overlap = [](const auto& one, const auto& next) {
-    return next.first + kLongestQueuedGap < one.second;
-  };
-  for (auto& [engine, spans] : copies) {
-    std::ranges::sort(spans);
-    if (std::ranges::adjacent_find(spans, overlap) == spans.end()) copy_engines_[engine] = {};
+    queues_[activity[id].stream].operations.push_back(id);
+    // A copy may wait for its turn behind one that is issued later, and so has no estimate yet.
+    if (activity[id].crosses_link() && activity[id].call.valid()) ends_[id] = activity[id].end;
   }
 }
 
@@ -116,23 +98,10 @@ void StreamEstimate::place(Queue& queue, Nanoseconds earliest) {
   const OperationId id = queue.operations[queue.ends.size()];
   const Constraints& constraints = constraints_[id];
   const Nanoseconds previous = queue.ends.empty() ? kBeforeAll : queue.ends.back();
-  Nanoseconds start =
+  const Nanoseconds start =
       std::max({earliest, previous + constraints.gap, constraints.not_before.value_or(kBeforeAll)});
-  if (fills_link(activity_[id]) && activity_[id].call.valid()) start = share_copy_engine(id, start);
   ends_[id] = std::max(previous, start + activity_[id].duration());
   queue.ends.push_back(ends_[id]);
-}
-
-// Large copies of one direction take turns, whichever streams they are in.
-Nanoseconds StreamEstimate::share_copy_engine(OperationId id, Nanoseconds start) {
-  const auto engine = copy_engines_.find(engine_of(activity_.run(), activity_[id]));
-  if (engine == copy_engines_.end()) return start;
-  const OperationId other = std::exchange(engine->second, id);
-  if (!other.valid() || activity_[other].stream == activity_[id].stream) return start;
-  const bool is_ready_first = start + activity_[id].duration() <= ends_[other] - activity_[other].duration();
-  if (is_ready_first) return start;
-  constraints_[id].after.push_back(other);
-  return std::max(start, ends_[other]);
 }
 
 }  // namespace offsim::recorded

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <utility>
 #include <vector>
 
 #include "offsim/profiler/analysis/dependencies.hpp"
@@ -40,14 +38,11 @@ class StreamEstimate {
 
   void admit_uncalled(Queue& queue, Nanoseconds ended_by);
   void place(Queue& queue, Nanoseconds earliest);
-  Nanoseconds share_copy_engine(OperationId id, Nanoseconds start);
 
   const Activity& activity_;
   Table<OperationId, Constraints>& constraints_;
   Table<StreamId, Queue> queues_;
   Table<OperationId, Nanoseconds> ends_;
-  // The latest large copy of each device and direction whose large copies never overlap.
-  std::map<std::pair<std::int64_t, SpanKind>, OperationId> copy_engines_;
 };
 
 }  // namespace offsim::recorded

@@ -50,6 +50,62 @@ def test_a_simulated_run_is_rebuilt_and_follows_the_link_as_the_simulator_does(t
         assert found["total_s"] == pytest.approx(result(*simulate, link)["total_s"], rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "schedule"), [("rtx-4090", "prefetch:streams=2,depth=2"), ("ideal", "prefetch:streams=3,depth=4")]
+)
+def test_a_simulated_run_with_several_copy_streams_is_rebuilt(tmp_path, gpu, schedule):
+    options = ("--gpu", gpu, "--steps", 2, "-s", schedule, "-o", tmp_path / "run.json")
+    simulated = result("simulate", "flux-dev/transformer", *options)
+    assert rebuilt(tmp_path / "run.json")["total_s"] == pytest.approx(simulated["total_s"], rel=0.02)
+
+
+def overtaken_upload(sync_records=True):
+    """The second upload of one stream takes its turn after the later one of another."""
+    trace = Trace(sync_records)
+    trace.upload(100 * MB, 10, COPY)
+    trace.free_at[COPY] = 20
+    trace.upload(100 * MB, 10, COPY)
+    trace.stream_waits(COMPUTE, trace.record(COPY))
+    trace.kernel(5)
+    trace.free_at[COPY + 1] = 10
+    trace.upload(100 * MB, 10, COPY + 1)
+    trace.sync_device()
+    return trace
+
+
+@pytest.mark.parametrize("sync_records", [True, False])
+def test_an_upload_keeps_its_turn_behind_one_that_was_issued_later(tmp_path, sync_records):
+    check_totals(overtaken_upload(sync_records), tmp_path, {"": 35, "--link 5GB/s": 65, "--link 20GB/s": 20})
+    assert result("show", tmp_path / "trace.json")["critical_path"]["uploads_s"] == takes(30)
+
+
+def test_turns_that_contradict_the_waits_still_give_an_answer(tmp_path):
+    trace = Trace()
+    trace.free_at[COPY] = 10
+    trace.upload(100 * MB, 10, COPY)
+    trace.stream_waits(COPY + 1, trace.record(COPY))
+    trace.free_at[COPY + 1] = 0  # it ran first, though it waits for the other
+    trace.upload(100 * MB, 10, COPY + 1)
+    trace.sync_device()
+    check_totals(trace, tmp_path, {"": 20})
+    assert result("show", tmp_path / "trace.json")["critical_path"]["uploads_s"] == takes(20)
+
+
+def test_waits_that_name_no_event_give_a_range_that_holds_the_truth(tmp_path):
+    def range_of(sync_records, *options):
+        trace = Trace(sync_records)
+        trace.kernel(10)
+        trace.stream_waits(COPY, trace.record(COMPUTE))
+        trace.kernel(1)  # hides which stream waited
+        trace.kernel(20, COPY)
+        return rebuilt(trace.save(tmp_path), *options)["range_s"]
+
+    assert range_of(True) == [takes(30), takes(30)]
+    assert range_of(False) == [takes(20), takes(30)]
+    assert range_of(False, "--compute-scale", 2) == [takes(40), takes(60)]
+    assert "(20.0 ms to 30.0 ms)" in run("simulate", tmp_path / "trace.json", "-s", "as-recorded").stdout
+
+
 def test_a_simulated_upload_still_waits_for_its_buffer(tmp_path):
     table = tmp_path / "uneven.csv"
     table.write_text("name,bytes,compute_ms\nb.0,1MB,30\nb.1,1MB,1\nb.2,20MB,1\n")
@@ -183,7 +239,7 @@ def test_a_launch_that_waited_for_room_in_the_queue_is_not_host_work(tmp_path):
     check_totals(trace, tmp_path, {"": 1500, "--compute-scale 0.1": 150})
 
 
-def test_work_without_a_call_is_pinned_and_counted(tmp_path):
+def test_work_without_a_call_is_fixed_in_time_and_counted(tmp_path):
     trace = Trace()
     trace.kernel(2)
     trace.work(10)

@@ -1,7 +1,8 @@
-#include "offsim/profiler/analysis/pins.hpp"
+#include "offsim/profiler/analysis/recorded_starts.hpp"
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 namespace offsim::recorded {
 namespace {
@@ -10,9 +11,9 @@ namespace {
 constexpr Nanoseconds kUsualQueuedGap{5'000};
 constexpr double kIdleShareOfBacklog = 0.05;
 
-void count_as_pinned(const Operation& operation, Unknowns& unknowns) {
-  ++unknowns.pinned;
-  unknowns.pinned_time += operation.duration();
+void count_as_fixed(const Operation& operation, Unknowns& unknowns) {
+  ++unknowns.fixed;
+  unknowns.fixed_time += operation.duration();
 }
 
 // Behind a backlog, what was issued before the first operation started runs back to back. If the GPU's
@@ -34,14 +35,39 @@ bool starts_behind_backlog(const Activity& activity, const Operation& first) {
                         idle.real() <= kIdleShareOfBacklog * (end - first.start).real());
 }
 
+// `copies` are those of one GPU and direction, in order of start.
+void order_copies_on_link(const Activity& activity, const std::vector<OperationId>& copies,
+                          Dependencies& dependencies) {
+  std::vector<std::pair<OperationId, OperationId>> turns;
+  OperationId last, last_large;
+  for (const OperationId id : copies) {
+    const Operation& copy = activity[id];
+    const OperationId before = std::exchange(last, id);
+    const OperationId large_before = copy.bytes >= kLargeCopy ? std::exchange(last_large, id) : OperationId();
+    if (large_before.valid()) {
+      if (copy.start + kLongestQueuedGap < activity[large_before].end) return;
+      turns.emplace_back(large_before, id);
+    }
+    if (!before.valid() || before == large_before) continue;
+    const Nanoseconds free = activity[before].end;
+    const bool was_queued = activity.run().calls[copy.call].end <= free;
+    if (was_queued && copy.start >= free && copy.start <= free + kLongestQueuedGap)
+      turns.emplace_back(before, id);
+  }
+  for (const auto& [first, second] : turns) {
+    if (activity[first].stream != activity[second].stream)
+      dependencies.constraints[second].after.push_back(first);
+  }
+}
+
 }  // namespace
 
-void pin_work_without_calls(const Activity& activity, Dependencies& dependencies) {
+void fix_work_without_calls(const Activity& activity, Dependencies& dependencies) {
   for (const OperationId id : activity.operations().ids()) {
     const Operation& operation = activity[id];
     if (operation.call.valid()) continue;
     ++dependencies.unknowns.without_call;
-    count_as_pinned(operation, dependencies.unknowns);
+    count_as_fixed(operation, dependencies.unknowns);
     if (!operation.previous.valid() ||
         operation.start - activity[operation.previous].end > kLongestQueuedGap) {
       dependencies.constraints[id].not_before = operation.start;
@@ -49,7 +75,7 @@ void pin_work_without_calls(const Activity& activity, Dependencies& dependencies
   }
 }
 
-void pin_work_behind_backlog(const Activity& activity, Dependencies& dependencies) {
+void fix_work_behind_backlog(const Activity& activity, Dependencies& dependencies) {
   std::map<std::int64_t, std::vector<OperationId>> heads_of_device;
   for (const OperationId id : activity.operations().ids()) {
     if (!activity[id].previous.valid()) {
@@ -65,8 +91,21 @@ void pin_work_behind_backlog(const Activity& activity, Dependencies& dependencie
       const CallId call = activity[id].call;
       if (!call.valid() || activity.run().calls[call].end >= first.start) continue;
       dependencies.constraints[id].not_before = first.start;
-      count_as_pinned(activity[id], dependencies.unknowns);
+      count_as_fixed(activity[id], dependencies.unknowns);
     }
+  }
+}
+
+void order_copies_on_links(const Activity& activity, Dependencies& dependencies) {
+  std::map<std::pair<std::int64_t, SpanKind>, std::vector<OperationId>> links;
+  for (const OperationId id : activity.operations().ids()) {
+    const Operation& operation = activity[id];
+    if (operation.crosses_link() && operation.call.valid())
+      links[{activity.run().streams[operation.stream].device, operation.kind}].push_back(id);
+  }
+  for (auto& link : links) {
+    std::ranges::stable_sort(link.second, {}, [&](OperationId id) { return activity[id].start; });
+    order_copies_on_link(activity, link.second, dependencies);
   }
 }
 
