@@ -25,20 +25,25 @@ std::vector<double> distances_from_median(const Metric& metric) {
   if (metric.aggregate) return std::vector<double>(metric.aggregate->runs, metric.aggregate->variation);
   const double middle = median(metric.samples);
   std::vector<double> distances;
-  for (const double sample : metric.samples) distances.push_back(std::abs(std::log(sample / middle)));
+  for (const double sample : metric.samples)
+    distances.push_back(sample == middle ? 0 : std::abs(std::log(sample / middle)));
   if (distances.size() % 2 == 1) distances.erase(std::ranges::min_element(distances));
   return distances;
 }
 
-// The spread is the upper quartile of the distances, so that one stray sample does not hide a shift.
-bool exceeds_noise(const Metric& before, const Metric& after, double factor) {
+// The upper quartile of the distances, so that one stray sample does not hide a shift. Single samples have 0.
+double spread_of(const Metric& before, const Metric& after) {
   std::vector<double> distances = distances_from_median(before);
   std::ranges::copy(distances_from_median(after), std::back_inserter(distances));
-  if (distances.empty()) return false;
+  if (distances.empty()) return 0;
   std::ranges::sort(distances);
-  const double spread = distances[(3 * distances.size() - 1) / 4];
+  return distances[(3 * distances.size() - 1) / 4];
+}
+
+bool exceeds_noise(const Metric& before, const Metric& after, double factor) {
   const auto freedom = static_cast<double>(count_runs(before) + count_runs(after) - 2);
-  return std::log(factor) > kSpreadsOfNoise * spread + kUnseenNoise / freedom;
+  return freedom > 0 &&
+         std::log(factor) > kSpreadsOfNoise * spread_of(before, after) + kUnseenNoise / freedom;
 }
 
 std::vector<double> scaled_samples(std::vector<double> samples, double factor) {
@@ -47,12 +52,10 @@ std::vector<double> scaled_samples(std::vector<double> samples, double factor) {
 }
 
 // Two one-sided tests: the new times are below the old ones plus the tolerance, and above them less it.
-// Of samples too few for that, every new one must be within the tolerance of every old one.
 bool shown_within_tolerance(const std::vector<double>& before, const std::vector<double>& after,
                             const Limits& limits) {
   const double margin = 1 + limits.measured_tolerance;
-  const double level =
-      std::max(limits.significance, smallest_p(before.size(), after.size())) * (1 + kRoundingSlack);
+  const double level = limits.significance * (1 + kRoundingSlack);
   return rank_test(scaled_samples(before, margin), after).p_smaller <= level &&
          rank_test(scaled_samples(before, 1 / margin), after).p_larger <= level;
 }
@@ -98,7 +101,8 @@ Finding judge_measured(const Metric& before, const Metric& after, const Limits& 
                     fmt::format("at least twice as {}, in {}", is > was ? "slow" : "fast", counts));
   if (has_moved && exceeds_noise(before, after, std::max(was, is) / std::min(was, is)))
     return conclude(direction, "too large for the noise of " + counts);
-  if (shown_within_tolerance(before.samples, after.samples, limits))
+  const bool is_steady = !has_moved && spread_of(before, after) <= limits.measured_tolerance;
+  if (is_steady || shown_within_tolerance(before.samples, after.samples, limits))
     return conclude(Verdict::Unchanged, ranked);
   if (before.aggregate || after.aggregate)
     return conclude(Verdict::Inconclusive, "aggregates cannot be ranked; report every repetition");

@@ -138,6 +138,8 @@ void add_replay(const JsonValue& result, Case& added) {
   constexpr double kBusyHostFactor = 2;
   if (result.find("target") && total > kBusyHostFactor * result["predicted_s"].number())
     measured.doubt = "a replay took over twice its prediction, so the computer was busy; repeat it when idle";
+  if (const auto disturbed = result.find("inconclusive"); disturbed && disturbed->boolean())
+    measured.doubt = "other work disturbed a replay; repeat it when the computer is idle";
   added.metrics.push_back(std::move(measured));
   if (!result["outputs_match"].boolean()) added.failures["outputs_match"] = "the replay's output is wrong";
 }

@@ -68,7 +68,8 @@ void real_times(benchmark::State& state) {
 
 BENCHMARK(drawn_times)
     ->ArgNames({"samples", "noise_pct", "times"})
-    ->ArgsProduct({{1, 2, 3, 5, 10, 20}, {1, 3, 10}, {1, 20, 100}})
+    ->ArgsProduct({{1, 2, 3, 5, 10}, {1, 3, 10}, {1, 20, 100}})
+    ->ArgsProduct({{20}, {1, 3, 10}, {1}})
     ->Iterations(1000);
 BENCHMARK(real_times<wall_seconds>)->ArgName("samples")->ArgsProduct({{1, 2, 3, 5, 10}})->Iterations(100);
 BENCHMARK(real_times<cpu_seconds>)->ArgName("samples")->ArgsProduct({{1, 2, 3, 5, 10}})->Iterations(100);

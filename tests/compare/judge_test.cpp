@@ -80,6 +80,7 @@ TEST_CASE("a measured time gets each verdict where it should") {
   CHECK(measured(evenly(5, 80, 10), evenly(5, 81, 10)) == Verdict::Inconclusive);
   CHECK(measured({100}, {100}) == Verdict::Unchanged);
   CHECK(measured({100}, {104}) == Verdict::Unchanged);
+  CHECK(measured({97, 100, 103}, {99, 102, 105}) == Verdict::Unchanged);
   CHECK(measured({90, 110}, {90, 112}) == Verdict::Inconclusive);
 }
 

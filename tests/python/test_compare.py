@@ -101,7 +101,7 @@ def test_compiling_by_blocks_under_hooks_adds_graph_breaks(simulated):
 def test_a_replay_is_judged_by_its_samples_with_the_stretch_taken_out(table, saved):
     replay = result("replay", table, *IDEAL, "--scale", 0.01, "--repeats", 2)
     assert len(replay["measured_samples_s"]) == 2
-    replay |= {"predicted_s": 1, "measured_s": 1}
+    replay |= {"predicted_s": 1, "measured_s": 1, "inconclusive": False}
 
     def timed(factor, stretch=1, **more):
         samples = [factor * (1 + index / 1000) for index in range(5)]
@@ -110,6 +110,8 @@ def test_a_replay_is_judged_by_its_samples_with_the_stretch_taken_out(table, sav
     assert list(changes(timed(1), timed(1.1), status=1)) == ["measured_s"]
     assert changes(timed(1), timed(1.5, measured_s=3), status=0)["measured_s"]["verdict"] == "inconclusive"
     assert changes(timed(1), timed(3, measured_s=3), status=1)["measured_s"]["verdict"] == "regression"
+    disturbed = changes(timed(1), timed(1.5, inconclusive=True), status=0)
+    assert disturbed["measured_s"]["verdict"] == "inconclusive"
     assert changes(timed(1), timed(2, stretch=2), status=0) == {}
     assert list(changes(timed(1), timed(1, outputs_match=False), status=1)) == ["outputs_match"]
     wrong = timed(1, outputs_match=False)

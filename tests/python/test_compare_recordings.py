@@ -136,7 +136,9 @@ def test_one_step_that_doubles_the_run_is_a_regression(tmp_path):
 def test_a_run_that_missed_the_gpu_does_not_pass(tmp_path):
     old = tmp_path / "old.json"
     result("import", host_ahead(tmp_path / "old", [1] * 6), "-o", old)
-    (tmp_path / "new.json").write_text(json.dumps(json.loads(old.read_text()) | {"kernels": [], "copies": []}))
+    (tmp_path / "new.json").write_text(
+        json.dumps(json.loads(old.read_text()) | {"kernels": [], "copies": []})
+    )
     assert result("compare", old, tmp_path / "new.json", status=1)["verdict"] == "unusable"
 
 
