@@ -12,14 +12,22 @@ namespace offsim::recorded {
 
 using HostStepId = Id<struct HostStepTag>;
 
-enum class WaitKind : std::uint8_t { None, Stream, Event, Device, Copy, Queue, Free };
+enum class WaitKind : std::uint8_t { None, Stream, Event, Device, Copy, Queue, Free, Poll };
+
+// A wait in the host's own code, which spins or sleeps until it sees that GPU work has ended.
+struct Poll {
+  OperationId awaited;  // none if there is no such wait
+  Nanoseconds time;
+  bool has_calls = false;  // otherwise the trace shows only a pause
+};
 
 // One call of a thread that issues GPU work. Its parts happen in the order of these fields.
 struct HostStep {
   CallId call;
   WaitKind wait = WaitKind::None;
   HostStepId follows;  // the thread's previous step, or that of a thread which hands over to it
-  Nanoseconds gap;     // after that step; negative where the two overlap
+  Poll poll;
+  Nanoseconds gap;  // after that step or the polled work; negative where the two overlap
   std::vector<OperationId> awaited;
   OperationId last_awaited;  // by estimate; only of an explicit sync
   Nanoseconds lead;
@@ -30,7 +38,7 @@ struct HostStep {
 
 // When an operation may start; see TimedWork.
 struct Constraints {
-  std::vector<OperationId> after;  // in other streams
+  std::vector<OperationId> after;  // in other streams; a copy's turn may come after a later one's
   Nanoseconds latency;
   Nanoseconds gap;
   std::optional<Nanoseconds> not_before;  // its recorded start, where nothing else places it
@@ -39,13 +47,14 @@ struct Constraints {
 // What the run does not say.
 struct Unknowns {
   std::int64_t without_call = 0;  // operations
-  std::int64_t pinned = 0;        // those, and the first ones behind work that is not in the run
-  Nanoseconds pinned_time;        // their durations
+  std::int64_t fixed = 0;         // those, and the first ones behind work that is not in the run
+  Nanoseconds fixed_time;         // their durations
   std::int64_t stream_waits = 0;  // whose stream or event is unknown
   bool omits_stream_waits = false;
   std::int64_t guessed_stream_waits = 0;   // dependencies from the order of the calls
   std::int64_t inferred_stream_waits = 0;  // and from recorded starts
   std::int64_t matched_host_waits = 0;     // whose stream or event was chosen by when the call returned
+  std::int64_t polled_host_waits = 0;      // whose work was chosen by its recorded end
   Nanoseconds unexplained_waiting;         // kept as host time
 };
 
