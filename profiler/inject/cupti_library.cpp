@@ -11,6 +11,7 @@ namespace {
 // Within a major version, a newer CUPTI only adds fields to the end of its records.
 constexpr std::uint32_t kVersionsPerMajor = 10000;
 constexpr std::uint32_t kMajor = CUPTI_API_VERSION / kVersionsPerMajor;
+constexpr int kOldestDriver = kMajor * 1000;
 constexpr int kOpenMode = RTLD_NOW | RTLD_LOCAL;
 
 std::vector<std::string> places_to_try(const std::string& name) {
@@ -45,20 +46,33 @@ void find(void* library, const char* name, Function*& function) {
   if (function == nullptr) throw CuptiError(std::string("the CUPTI library is unusable: ") + dlerror());
 }
 
-std::string checked_description(const Cupti& cupti, void* library) {
+// From 13.2 on, CUPTI first looks up each of its functions in the driver. Where that fails, 13.2 overflows
+// the stack, even in cuptiGetVersion. So the version is told by a function that came with it.
+void require_driver_for(void* library) {
+  if (dlsym(library, "cuptiActivityGetStructSize") == nullptr) return;
+  void* driver = dlopen("libcuda.so.1", kOpenMode);
+  const auto entry = [&](const char* name) { return driver != nullptr ? dlsym(driver, name) : nullptr; };
+  const auto get_version = reinterpret_cast<decltype(&cuDriverGetVersion)>(entry("cuDriverGetVersion"));
+  int version = 0;
+  if (entry("cuGetExportTable") == nullptr || get_version == nullptr ||
+      get_version(&version) != CUDA_SUCCESS || version < kOldestDriver) {
+    throw CuptiError("this CUPTI needs an NVIDIA driver for CUDA " + std::to_string(kMajor) +
+                     ", and there is none; try nvidia-smi");
+  }
+}
+
+void read_version(Cupti& cupti, void* library) {
   decltype(&cuptiGetVersion) get_version = nullptr;
   find(library, "cuptiGetVersion", get_version);
-  std::uint32_t version = 0;
-  cupti.check(get_version(&version), "cuptiGetVersion");
+  cupti.check(get_version(&cupti.version), "cuptiGetVersion");
   Dl_info place{};
   const bool is_known = dladdr(reinterpret_cast<void*>(get_version), &place) != 0;
-  std::string description =
-      "CUPTI " + std::to_string(version) + " (" + (is_known ? place.dli_fname : "?") + ")";
-  if (version / kVersionsPerMajor != kMajor) {
-    throw CuptiError(description + " is not from CUDA " + std::to_string(kMajor) +
+  cupti.description =
+      "CUPTI " + std::to_string(cupti.version) + " (" + (is_known ? place.dli_fname : "?") + ")";
+  if (cupti.version / kVersionsPerMajor != kMajor) {
+    throw CuptiError(cupti.description + " is not from CUDA " + std::to_string(kMajor) +
                      ", whose records this offsim reads; set OFFSIM_CUPTI to one that is");
   }
-  return description;
 }
 
 }  // namespace
@@ -75,9 +89,10 @@ void Cupti::check(CUptiResult result, std::string_view call) const {
 
 Cupti load_cupti() {
   void* library = open_library();
+  require_driver_for(library);
   Cupti cupti;
   find(library, "cuptiGetResultString", cupti.get_result_string);
-  cupti.description = checked_description(cupti, library);
+  read_version(cupti, library);
   find(library, "cuptiGetCallbackName", cupti.get_callback_name);
   find(library, "cuptiSubscribe_v2", cupti.subscribe);
   find(library, "cuptiEnableCallback", cupti.enable_callback);

@@ -2,6 +2,7 @@
 
 #include <cupti.h>
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -16,6 +17,7 @@ class CuptiError : public std::runtime_error {
 
 // CUPTI's functions, found at run time: linking would force our copy on a program that has its own.
 struct Cupti {
+  std::uint32_t version = 0;
   std::string description;  // version and file
 
   decltype(&cuptiGetResultString) get_result_string = nullptr;

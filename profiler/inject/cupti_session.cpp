@@ -95,13 +95,21 @@ void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId i
   }
 }
 
+// CUpti_SubscriberParams has 32 bytes up to CUPTI 13.1, which rejects any other size, and 40 from 13.2.
+// The loaded library decides, and not the headers of the build.
+struct SubscriberParameters {
+  CUpti_SubscriberParams declared;
+  std::array<std::byte, 8> later_fields;  // zero, which allows no second subscriber
+};
+std::size_t subscriber_parameters_size(std::uint32_t version) { return version < 130200 ? 32 : 40; }
+
 // Subscribing is the only way to learn that another tool has CUPTI, and keeps later ones out.
 void subscribe(const Cupti& cupti) {
   std::array<char, CUPTI_OLD_SUBSCRIBER_NAME_MIN_LEN + 1> other{};
-  CUpti_SubscriberParams parameters{CUpti_SubscriberParams_STRUCT_SIZE, "offsim", other.data(),
-                                    other.size() - 1};
+  SubscriberParameters parameters{
+      {subscriber_parameters_size(cupti.version), "offsim", other.data(), other.size() - 1}, {}};
   CUpti_SubscriberHandle subscriber = nullptr;
-  const CUptiResult result = cupti.subscribe(&subscriber, on_callback, nullptr, &parameters);
+  const CUptiResult result = cupti.subscribe(&subscriber, on_callback, nullptr, &parameters.declared);
   if (result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) {
     throw CuptiError(std::string("another profiler is attached (") +
                      (other[0] != 0 ? other.data() : "unnamed") +

@@ -2,7 +2,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX decoder_test)
 add_executable(test_profiler ${sources})
 target_link_libraries(test_profiler PRIVATE offsim::profiler test_support)
-add_test(NAME profiler COMMAND test_profiler)
+add_test(NAME profiler COMMAND test_profiler "~[cupti]")
 
 # For the stand-in nsys of tests/python/test_trace_export.py.
 if(TARGET offsim_nvtx_submitter)
@@ -19,6 +19,9 @@ endif()
 target_sources(test_profiler PRIVATE decoder_test.cpp)
 target_include_directories(test_profiler PRIVATE ${PROJECT_SOURCE_DIR}/profiler/inject)
 target_link_libraries(test_profiler PRIVATE offsim_cupti_decoder)
+# From 13.2 on, CUPTI walks no buffer without a driver.
+add_test(NAME cupti_decoder COMMAND test_profiler "[cupti]")
+set_tests_properties(cupti_decoder PROPERTIES SKIP_REGULAR_EXPRESSION "needs an NVIDIA driver")
 
 # Stand-ins for the driver and CUPTI, and a program to record, for tests/python/test_record_command.py.
 add_library(double_driver SHARED doubles/driver.cpp)

@@ -88,7 +88,8 @@ CUpti_ActivitySynchronization2 sync(CUpti_ActivitySynchronizationType type, std:
   return record;
 }
 
-TEST_CASE("kernels that arrive out of order and before their calls are sorted and joined to them") {
+TEST_CASE("kernels that arrive out of order and before their calls are sorted and joined to them",
+          "[cupti]") {
   const Run run =
       decode({Buffer(kernel("_Z4gemmPf", 2, 31, 47), kernel("f", 1, 10, 30)),
               Buffer(call(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx, 2, 7, CUPTI_ACTIVITY_KIND_DRIVER),
@@ -105,7 +106,7 @@ TEST_CASE("kernels that arrive out of order and before their calls are sorted an
   CHECK(run.kernels[1].block[2] == 4);
 }
 
-TEST_CASE("a kernel without times is counted and left out, and one of no length is kept") {
+TEST_CASE("a kernel without times is counted and left out, and one of no length is kept", "[cupti]") {
   auto untimed = kernel("untimed", 1, 0, 0);
   untimed.start = untimed.end = CUPTI_TIMESTAMP_UNKNOWN;
   auto unfinished = kernel("unfinished", 2, 5, 0);
@@ -118,7 +119,7 @@ TEST_CASE("a kernel without times is counted and left out, and one of no length 
   CHECK_FALSE(run.kernels[0].call.valid());
 }
 
-TEST_CASE("dropped records are summed, since CUPTI resets its count when it is read") {
+TEST_CASE("dropped records are summed, since CUPTI resets its count when it is read", "[cupti]") {
   inject::Cupti cupti = inject::load_cupti();
   cupti.get_num_dropped_records = [](CUcontext, std::uint32_t, std::size_t* dropped) {
     *dropped = 3;
@@ -129,14 +130,14 @@ TEST_CASE("dropped records are summed, since CUPTI resets its count when it is r
   CHECK_FALSE(run.is_complete());
 }
 
-TEST_CASE("an unfinished record ends its buffer, and the loss is reported") {
+TEST_CASE("an unfinished record ends its buffer, and the loss is reported", "[cupti]") {
   const Run run = decode({Buffer(kernel("kept", 1, 0, 1), KernelRecord{}, kernel("lost", 2, 2, 3))});
   CHECK(run.kernels.size() == 1);
   REQUIRE(run.problems.size() == 1);
   CHECK_THAT(run.problems[0], Says("CUPTI_ERROR_INVALID_KIND"));
 }
 
-TEST_CASE("a copy keeps its direction, its kinds of memory and a size above 4 GiB") {
+TEST_CASE("a copy keeps its direction, its kinds of memory and a size above 4 GiB", "[cupti]") {
   auto upload = timed<CUpti_ActivityMemcpy6>(CUPTI_ACTIVITY_KIND_MEMCPY, 9, 10, 20);
   upload.runtimeCorrelationId = 1;
   upload.bytes = 5'000'000'000;
@@ -167,7 +168,7 @@ TEST_CASE("a copy keeps its direction, its kinds of memory and a size above 4 Gi
   CHECK(run.fills.at(0).bytes == Bytes(64));
 }
 
-TEST_CASE("each wait on a reused event joins the recording that it waited for") {
+TEST_CASE("each wait on a reused event joins the recording that it waited for", "[cupti]") {
   const Run run =
       decode({Buffer(sync(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_STREAM_WAIT_EVENT, 2, 7, 41),
                      sync(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE, 4, kNone, 42),
@@ -185,7 +186,7 @@ TEST_CASE("each wait on a reused event joins the recording that it waited for") 
   CHECK_FALSE(run.syncs[2].event.valid());
 }
 
-TEST_CASE("a query is not a wait, and one that finds unfinished work is left out") {
+TEST_CASE("a query is not a wait, and one that finds unfinished work is left out", "[cupti]") {
   auto early_call = call(CUPTI_RUNTIME_TRACE_CBID_cudaEventQuery_v3020, 1, 0);
   auto early = sync(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE, 1, kNone, 41);
   early_call.returnValue = cudaErrorNotReady;
@@ -198,7 +199,7 @@ TEST_CASE("a query is not a wait, and one that finds unfinished work is left out
   CHECK(run.syncs[0].kind == SyncKind::Query);
 }
 
-TEST_CASE("a runtime call stands for the driver call inside it") {
+TEST_CASE("a runtime call stands for the driver call inside it", "[cupti]") {
   auto outer = call(CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000, 1, 0);
   outer.end = kBase + 20;
   const auto inner = call(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, 1, 2, CUPTI_ACTIVITY_KIND_DRIVER);
@@ -207,7 +208,7 @@ TEST_CASE("a runtime call stands for the driver call inside it") {
   CHECK(run.names[run.calls[CallId(0)].name] == "cudaLaunchKernel");
 }
 
-TEST_CASE("calls that issue work or wait are recorded, and PyTorch's bookkeeping is not") {
+TEST_CASE("calls that issue work or wait are recorded, and PyTorch's bookkeeping is not", "[cupti]") {
   for (const char* name : {"__cudaLaunchKernel_v13000", "cuLaunchKernelEx", "cudaGraphLaunch_v10000",
                            "cuMemcpyHtoDAsync_v2", "cudaStreamWaitEvent_v3020",
                            "cudaEventRecordWithFlags_v11010", "cuCtxSynchronize_v2", "cudaHostAlloc_v3020"}) {

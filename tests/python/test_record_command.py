@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import files
 
 import pytest
 
@@ -218,6 +219,23 @@ def test_a_profiler_inside_the_program_is_named(out):
 def test_a_cupti_of_another_major_version_is_refused(out, monkeypatch):
     monkeypatch.setenv("DOUBLE_CUPTI_VERSION", "28")
     assert "CUPTI 28 (" in refusal(out, 3, PROGRAM, "layers")
+
+
+@pytest.mark.parametrize("version", [130001, 130101, 130200, 130501])
+def test_the_subscribers_parameters_have_the_size_that_the_loaded_cupti_knows(out, monkeypatch, version):
+    monkeypatch.setenv("DOUBLE_CUPTI_VERSION", str(version))
+    assert record(out, PROGRAM, "layers")["kernels"] == 5
+
+
+@pytest.mark.skipif(has_driver(), reason="this machine has a driver")
+def test_pytorchs_cupti_is_not_called_without_a_real_driver(out, monkeypatch):
+    """Any call into CUPTI 13.2 would end the program with a stack overflow."""
+    library = next(file for file in files("nvidia-cuda-cupti") if file.name == "libcupti.so.13")
+    monkeypatch.setenv("OFFSIM_CUPTI", str(library.locate()))
+    program = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0); print('ran on')"
+    done = run("record", "-o", out, "--", sys.executable, "-S", "-c", program)
+    assert (done.returncode, done.stdout) == (3, "ran on\n")
+    assert "needs an NVIDIA driver for CUDA 13" in done.stderr
 
 
 def test_the_programs_own_cupti_is_preferred(out, monkeypatch):

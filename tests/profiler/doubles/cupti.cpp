@@ -1,6 +1,6 @@
-// Stands in for CUPTI. It keeps the rules on which the recorder relies: one subscriber, a buffer
-// held back while its work runs, and no times for work that a forced flush cuts short.
-// DOUBLE_CUPTI_VERSION and DOUBLE_CUPTI_DROPPED set what it reports, and
+// Stands in for CUPTI. It keeps the rules on which the recorder relies: one subscriber, whose parameters
+// have the size of the version, a buffer held back while its work runs, and no times for work that a forced
+// flush cuts short. DOUBLE_CUPTI_VERSION and DOUBLE_CUPTI_DROPPED set what it reports, and
 // DOUBLE_CUPTI_WHOLE_KINDS makes it refuse to enable single calls.
 
 #include <cupti.h>
@@ -105,6 +105,11 @@ CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext, std::uint32_t, std::siz
 
 CUptiResult cuptiSubscribe_v2(CUpti_SubscriberHandle*, CUpti_CallbackFunc, void*,
                               CUpti_SubscriberParams* pParams) {
+  // 13.0.48 to 13.1.115 take 32 bytes only. The headers of 13.2.23 to 13.5.76 ask for 40, of which the
+  // 33rd allows other subscribers.
+  const bool is_long = setting("DOUBLE_CUPTI_VERSION", CUPTI_API_VERSION) >= 130200;
+  if (pParams->structSize != (is_long ? 40 : 32)) return CUPTI_ERROR_INVALID_PARAMETER;
+  if (is_long && reinterpret_cast<const char*>(pParams)[32] != 0) return CUPTI_ERROR_NOT_SUPPORTED;
   if (subscriber_name != nullptr) {
     std::strncpy(pParams->oldSubscriberName, subscriber_name, pParams->oldSubscriberSize);
     return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
