@@ -15,9 +15,19 @@ if(OFFSIM_CUDA)
   if(NOT CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
-  # Code for Turing and Hopper. The driver compiles the PTX for every other GPU from Turing on.
-  if(NOT CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES 75 90)
+  # A driver cannot compile the PTX of a newer toolkit, so each generation from Turing on that the toolkit
+  # knows gets native code, which also runs on its later minor versions. The newest adds PTX for later GPUs.
+  if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE known_codes
+                    COMMAND_ERROR_IS_FATAL ANY)
+    set(CMAKE_CUDA_ARCHITECTURES "")
+    foreach(generation 75 80 90 100 110 120)
+      if(known_codes MATCHES "sm_${generation}\n")
+        list(APPEND CMAKE_CUDA_ARCHITECTURES ${generation}-real)
+        set(newest_generation ${generation})
+      endif()
+    endforeach()
+    list(APPEND CMAKE_CUDA_ARCHITECTURES ${newest_generation}-virtual)
   endif()
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # each target names the runtime that it links
