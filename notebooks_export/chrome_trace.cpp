@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <deque>
 #include <iterator>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -40,9 +42,8 @@ class ChromeWriter {
   void write() {
     write_head();
     write_tracks();
-    for (const std::size_t at : layout_.order) write_row(layout_.rows[at]);
+    write_rows();
     write_waits();
-    write_flows();
     for (const Counter& counter : timeline_.counters) {
       for (const Counter::Sample& sample : counter.samples) {
         event(R"("ph":"C","pid":{},"name":{},"ts":{},"args":{{"bytes":{}}})", kCounterGroup,
@@ -57,6 +58,22 @@ class ChromeWriter {
   // The viewer's processes are groups of tracks. The ids that were recorded go into the tracks' arguments,
   // since a GPU's and a process's can be equal.
   static constexpr int kCounterGroup = 1;
+  // Perfetto nests the spans without length that share a track and a time, and breaks beyond 512 levels.
+  static constexpr int kMostAtOneInstant = 200;
+
+  // The spans without length that a track has at its latest time.
+  struct Instant {
+    Nanoseconds time;
+    int spans = 0;
+    std::deque<std::string> places;  // the track's own, then those for the spans that it cannot take
+  };
+
+  struct ArrowEnd {
+    std::size_t after = 0;  // the position in the layout's order of the row that it follows
+    bool is_head = false;
+    std::size_t flow = 0;
+    auto operator<=>(const ArrowEnd&) const = default;
+  };
 
   template <class... Values>
   void event(fmt::format_string<Values...> fields, Values&&... values) {
@@ -91,17 +108,19 @@ class ChromeWriter {
     event(R"("ph":"M","pid":{0},"tid":0,"name":"process_sort_index","args":{{"sort_index":{0}}})", group);
   }
 
+  [[nodiscard]] std::string group_of(const LaidTrack& track) const {
+    if (track.kind == TrackKind::Host) return fmt::format("host process {}", track.process);
+    if (track.kind == TrackKind::Stream) return fmt::format("GPU {}, {}", track.device, timeline_.source);
+    return "engines, stalls and ranges";
+  }
+
   // Returns the "pid" and "tid" of its events.
-  std::string write_track(const LaidTrack& track) {
+  std::string write_track(const LaidTrack& track, const std::string& name) {
     const bool is_host = track.kind == TrackKind::Host;
-    const std::string name = is_host ? fmt::format("host process {}", track.process)
-                             : track.kind == TrackKind::Stream
-                                 ? fmt::format("GPU {}, {}", track.device, timeline_.source)
-                                 : "engines, stalls and ranges";
     const auto [group, is_new] = groups_.emplace(name, kCounterGroup + 1 + static_cast<int>(groups_.size()));
     if (is_new) write_group(group->second, name);
     // A thread with its process's id would be shown as the main thread.
-    const std::size_t thread = kCounterGroup + 1 + layout_.tracks.size() + threads_++;
+    const std::size_t thread = kCounterGroup + 2 + layout_.tracks.size() + threads_++;
     std::string place = fmt::format(R"("pid":{},"tid":{})", group->second, thread);
     const std::string stream = track.kind == TrackKind::Stream
                                    ? fmt::format(R"(,"device":{},"stream":{})", track.device, track.stream)
@@ -114,7 +133,19 @@ class ChromeWriter {
 
   void write_tracks() {
     if (!timeline_.counters.empty()) write_group(kCounterGroup, "memory");
-    for (const LaidTrack& track : layout_.tracks) places_.add(write_track(track));
+    for (const LaidTrack& track : layout_.tracks)
+      instants_.add({.places = {write_track(track, group_of(track))}});
+  }
+
+  // Called for each row in the layout's order.
+  std::string_view next_place(const TraceRow& row) {
+    Instant& instant = instants_[row.track];
+    if (row.end > row.start) return instant.places.front();
+    if (std::exchange(instant.time, row.start) != row.start) instant.spans = 0;
+    const std::size_t place = instant.spans++ / kMostAtOneInstant;
+    if (place == instant.places.size())
+      instant.places.push_back(write_track(layout_.tracks[row.track], "more spans that take no time"));
+    return instant.places[place];
   }
 
   std::string arguments_of(const TraceRow& row) {
@@ -150,8 +181,43 @@ class ChromeWriter {
           microseconds(times.start), microseconds(times.end - times.start), arguments);
   }
 
-  void write_row(const TraceRow& row) {
-    write_span(places_[row.track], category_of(row), row.profiler_name(), row, arguments_of(row));
+  // An arrow's end binds to the span that its track opened last. Many spans can start at one time, so each
+  // end comes straight after its span, though never a head before its tail.
+  [[nodiscard]] std::vector<ArrowEnd> arrow_ends() const {
+    std::vector<std::size_t> position(layout_.rows.size());
+    for (std::size_t at = 0; at < position.size(); ++at) position[layout_.order[at]] = at;
+    std::vector<ArrowEnd> ends;
+    for (std::size_t at = 0; at < timeline_.flows.size(); ++at) {
+      const Flow& flow = timeline_.flows[at];
+      // The clocks may differ, and viewers refuse an arrow back in time.
+      if (layout_.rows[flow.to].start < layout_.rows[flow.from].start) continue;
+      ends.push_back({position[flow.from], false, at});
+      ends.push_back({std::max(position[flow.from], position[flow.to]), true, at});
+    }
+    std::ranges::sort(ends);
+    return ends;
+  }
+
+  void write_arrow_end(const ArrowEnd& end, const std::vector<std::string_view>& places) {
+    const Flow& flow = timeline_.flows[end.flow];
+    const std::size_t row = end.is_head ? flow.to : flow.from;
+    event(R"({},"id":{},{},{},"ts":{})", end.is_head ? R"("ph":"f","bp":"e")" : R"("ph":"s")", end.flow + 1,
+          flow.kind == Flow::Kind::Issues ? R"("cat":"ac2g","name":"ac2g")"
+                                          : R"("cat":"offsim.feeds","name":"waits for this copy")",
+          places[row], microseconds(layout_.rows[row].start));
+  }
+
+  void write_rows() {
+    const std::vector<ArrowEnd> ends = arrow_ends();
+    auto end = ends.begin();
+    std::vector<std::string_view> places(layout_.rows.size());
+    for (std::size_t position = 0; position < places.size(); ++position) {
+      const std::size_t at = layout_.order[position];
+      const TraceRow& row = layout_.rows[at];
+      places[at] = next_place(row);
+      write_span(places[at], category_of(row), row.profiler_name(), row, arguments_of(row));
+      for (; end != ends.end() && end->after == position; ++end) write_arrow_end(*end, places);
+    }
   }
 
   // PyTorch puts these on the streams' tracks, where they overlap the kernels.
@@ -164,7 +230,7 @@ class ChromeWriter {
       if (!places.contains(call.track)) {
         LaidTrack track = layout_.tracks[call.track];
         track.name += " waits";
-        places[call.track] = write_track(track);
+        places[call.track] = write_track(track, group_of(track));
       }
       std::string arguments = fmt::format(R"("correlation":{},"device":{},"stream":{})", call.correlation,
                                           wait.device, wait.stream.value_or(-1));
@@ -177,26 +243,10 @@ class ChromeWriter {
     }
   }
 
-  // Each end of an arrow binds to the span that is open at its time.
-  void write_flows() {
-    std::size_t id = 0;
-    for (const Flow& flow : timeline_.flows) {
-      const TraceRow& from = layout_.rows[flow.from];
-      const TraceRow& to = layout_.rows[flow.to];
-      if (to.start < from.start) continue;  // the clocks differ, and viewers refuse an arrow back in time
-      const char* kind = flow.kind == Flow::Kind::Issues
-                             ? R"("cat":"ac2g","name":"ac2g")"
-                             : R"("cat":"offsim.feeds","name":"waits for this copy")";
-      event(R"("ph":"s","id":{},{},{},"ts":{})", ++id, kind, places_[from.track], microseconds(from.start));
-      event(R"("ph":"f","bp":"e","id":{},{},{},"ts":{})", id, kind, places_[to.track],
-            microseconds(to.start));
-    }
-  }
-
   const Timeline& timeline_;
   const TraceLayout layout_;
   OutputStream output_;
-  Table<TrackId, std::string> places_;
+  Table<TrackId, Instant> instants_;
   std::map<std::string, int> groups_;
   std::map<std::string, std::string, std::less<>> quoted_;
   std::string line_;

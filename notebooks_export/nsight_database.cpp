@@ -132,6 +132,7 @@ class NsightWriter {
 
   void write_tracks() {
     std::set<std::int64_t> devices, processes, threads;
+    std::set<std::pair<std::int64_t, std::int64_t>> devices_of_processes;
     for (const LaidTrack& track : layout_.tracks) {
       const std::int64_t thread = nsight::global_id(track.process, track.thread);
       if (processes.insert(track.process).second)
@@ -139,6 +140,10 @@ class NsightWriter {
                          {nsight::global_id(track.process), track.process, valid(timeline_.source)});
       if (track.kind == TrackKind::Stream) {
         devices.insert(track.device);
+        if (devices_of_processes.emplace(track.device, track.process).second) {
+          database_.insert("TARGET_INFO_CUDA_DEVICE (gpuId, cudaId, pid)",
+                           {track.device, track.device, track.process});
+        }
         database_.insert("OFFSIM_TRACKS", {thread, track.device, track.stream, valid(track.name)});
       } else if (threads.insert(thread).second) {
         database_.insert("OFFSIM_TRACKS", {thread, {}, {}, valid(track.name)});

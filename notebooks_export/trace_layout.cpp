@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "offsim/core/json.hpp"
@@ -16,6 +17,9 @@ namespace offsim {
 namespace {
 
 constexpr std::int64_t kFirstStreamNumber = 7;  // what CUPTI calls the default stream in PyTorch's traces
+// HolisticTraceAnalysis stores the positions of events in the narrowest type that holds the correlation ids,
+// so these must not fit 16 bits.
+constexpr std::int64_t kCorrelationsAbove = 100'000;
 
 // Keeps the recorded ids that fit, and makes up unused ones for the rest.
 class IdSpace {
@@ -86,7 +90,7 @@ RowKind row_kind(const Span& span, TrackKind track) {
 
 // As in CUPTI, ids rise with the time of the call.
 void correlate(TraceLayout& layout, const std::vector<Flow>& flows) {
-  std::int64_t last = 0;
+  std::int64_t last = kCorrelationsAbove;
   for (const std::size_t at : layout.order) {
     if (layout.rows[at].kind == RowKind::Call) layout.rows[at].correlation = ++last;
   }
@@ -164,8 +168,10 @@ TraceLayout::TraceLayout(const Timeline& timeline) : tracks(lay_tracks(timeline.
   for (const SpanDetail& detail : timeline.details) rows[detail.span].detail = &detail;
   order.resize(rows.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](std::size_t a, std::size_t b) {
-    return rows[a].start != rows[b].start ? rows[a].start < rows[b].start : rows[a].end > rows[b].end;
+  std::ranges::stable_sort(order, {}, [&](std::size_t at) {
+    const TraceRow& row = rows[at];
+    const int cause_first = row.end > row.start || !row.is_work() ? 0 : row.kind == RowKind::Kernel ? 2 : 1;
+    return std::tuple(row.start, row.start - row.end, cause_first);
   });
   correlate(*this, timeline.flows);
 }

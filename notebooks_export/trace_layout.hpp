@@ -45,8 +45,10 @@ struct TraceLayout {
   explicit TraceLayout(const Timeline& timeline);
 
   Table<TrackId, LaidTrack> tracks;
-  std::vector<TraceRow> rows;      // one for each span, in their order
-  std::vector<std::size_t> order;  // of the rows by start, the longer first, in which viewers nest them
+  std::vector<TraceRow> rows;  // one for each span, in their order
+  // Of the rows by start, the longer first, in which viewers nest them. Of those without length, the host's
+  // come first, then copies, then kernels, as arrows run.
+  std::vector<std::size_t> order;
 };
 
 // With U+FFFD for each byte that is not UTF-8.

@@ -1,3 +1,4 @@
+import shutil
 import sys
 from pathlib import Path
 
@@ -10,6 +11,16 @@ def table(tmp_path):
     path = tmp_path / "layers.csv"
     path.write_text("name,bytes,compute_ms\nembed,0,0\n" + "".join(f"blocks.{i},10MB,3\n" for i in range(4)))
     return path
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium")
+    assert chromium, "install chromium; ./run test does"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -1,10 +1,8 @@
 """The HTML report, in headless Chromium without a network."""
 
 import json
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from command_line import result, run
 from report_inputs import HOSTILE, IDEAL, succeed, write_table
@@ -13,14 +11,6 @@ from trace_files import real_trace
 LEAF_LEVEL = "diffusers:offload_type=leaf_level,use_stream=true"
 DATASETS = """(id) => Object.fromEntries(
     Chart.getChart(document.querySelector(`#${id} canvas`)).data.datasets.map((it) => [it.label, it.data]))"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "install chromium; ./run test does"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

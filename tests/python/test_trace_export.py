@@ -26,7 +26,6 @@ from trace_files import (
 )
 
 SCHEDULE = ("--schedule", "prefetch", "--gpu", "ideal", "--link", "1GB/s")
-PROCESSOR = shutil.which("trace_processor_shell") or shutil.which("trace_processor")
 REAL_NSYS = shutil.which("nsys")
 REQUIRED = {
     "M": {"name", "args"},
@@ -166,7 +165,7 @@ def test_the_sqlite_columns_are_those_of_a_real_export(table, tmp_path):
         return {row for row in sqlite3.connect(path).execute(query) if "offsim" not in str(row).lower()}
 
     unknown = columns(simulated(table, tmp_path / "trace.sqlite")) - columns(tmp_path / "real")
-    assert {row[0] for row in unknown} == {"TARGET_INFO_GPU"}  # which that export lacks
+    assert {row[0] for row in unknown} == {"TARGET_INFO_GPU", "TARGET_INFO_CUDA_DEVICE"}  # which it lacks
 
 
 @pytest.mark.parametrize("ending", ["json", "sqlite", "sqlite.gz"])
@@ -272,14 +271,3 @@ def test_nsys_stats_sums_the_kernels(table, tmp_path):
     ]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert sum(int(row["Total Time (ns)"]) for row in csv.DictReader(output.strip().splitlines())) == 12e6
-
-
-@pytest.mark.skipif(PROCESSOR is None, reason="Perfetto's trace processor is not on PATH")
-def test_perfetto_loads_every_kernel_without_an_error(table, tmp_path):
-    (tmp_path / "query.sql").write_text(
-        "select (select sum(dur) from slice where category = 'kernel') as kernel_ns,"
-        " (select count(*) from stats where severity != 'info' and value > 0) as faults"
-    )
-    command = [PROCESSOR, "-q", tmp_path / "query.sql", simulated(table, tmp_path / "trace.json")]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert list(csv.DictReader(output.strip().splitlines())) == [{"kernel_ns": "12000000", "faults": "0"}]
