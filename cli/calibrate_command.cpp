@@ -41,7 +41,8 @@ std::string calibration_text(const Calibration& calibration) {
       "Bare CUDA calls take: launch {}, copy {}, event {}, sync {}.\n"
       "An upload and a download together take {:.0f}% of their times alone.\n"
       "A running upload changes kernel times by {:+.1f}%.\n"
-      "PyTorch's own costs and its attention, convolution and strided kernels come from the {} preset.\n",
+      "PyTorch's own costs come from the {} preset. So do the rates of its attention, convolution and\n"
+      "strided kernels, scaled by the measured rates.\n",
       calibration.machine.name, format_table(rows, "lrrrrrr"), cost_text(calibration.launch_cost),
       cost_text(calibration.copy_call_cost), cost_text(calibration.event_cost),
       cost_text(calibration.machine.sync_cost), 100 * calibration.both_directions_ratio,
@@ -93,6 +94,7 @@ ExitStatus run_calibrate(const Arguments& arguments) {
   if (arguments.has("--gpu"))
     throw InputError("--gpu goes with --from; without it, calibrate measures this machine's GPU");
   const Calibration calibration = calibrate(*open_backend("cuda"));
+  for (const std::string& note : calibration.notes) print_note(note);
   write_machine(arguments, calibration.machine);
   if (arguments.wants_json()) {
     Json json = result_json("calibrate");

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "inputs.hpp"
+#include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/layer_figures.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/result_text.hpp"
@@ -12,6 +13,7 @@
 #include "offsim/replay/calibration/calibrate.hpp"
 #include "offsim/replay/replay.hpp"
 #include "offsim/replay/scale.hpp"
+#include "offsim/replay/timed_runs.hpp"
 #include "offsim/schedules/memory_limit.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "report_output.hpp"
@@ -42,6 +44,9 @@ Json replay_json(const Replay& replay) {
   json["reference"] = replay.reference;
   json["measured_range_s"] = {to_seconds(replay.fastest), to_seconds(replay.slowest)};
   for (const Nanoseconds sample : replay.samples) json["measured_samples_s"].push_back(to_seconds(sample));
+  json["inconclusive"] = replay.inconclusive;
+  json["interference_share"] = replay.interference ? Json(*replay.interference) : Json();
+  json["discarded_runs"] = replay.discarded_runs;
   json["measured_setup_s"] = to_seconds(replay.measured_setup);
   for (std::size_t pass = 0; pass < replay.passes.size(); ++pass) {
     json["passes"][pass]["measured_s"] = to_seconds(replay.passes[pass].measured);
@@ -58,6 +63,23 @@ Json replay_json(const Replay& replay) {
 TextRow row_of(const std::string& name, const Comparison& time) {
   return {name, format_duration(time.predicted), format_duration(time.measured),
           fmt::format("{:+.1f}%", 100 * relative_error(time))};
+}
+
+// Empty where the back end cannot tell.
+std::string interference_text(const Replay& replay) {
+  if (!replay.interference) return "";
+  const double percent = 100 * *replay.interference;
+  if (replay.inconclusive) {
+    return fmt::format(
+        "The times are INCONCLUSIVE: this computer did not keep its calibrated pace, even in {} more runs. "
+        "Interference was up to {:.1f}% of a run, and {:.0f}% is allowed. Repeat the replay when it is "
+        "idle.\n",
+        replay.discarded_runs, percent, 100 * kMostInterference);
+  }
+  std::string text = fmt::format("Interference was at most {:.1f}% of a run", percent);
+  if (replay.discarded_runs > 0)
+    text += fmt::format("; disturbed runs made again: {}", replay.discarded_runs);
+  return text + ".\n";
 }
 
 std::string replay_text(const Replay& replay, int repeats) {
@@ -78,6 +100,7 @@ std::string replay_text(const Replay& replay, int repeats) {
     text += fmt::format("The median of {} runs, which took {} to {}.\n", repeats,
                         format_duration(replay.fastest), format_duration(replay.slowest));
   }
+  text += interference_text(replay);
 
   std::vector<TextRow> groups{{"largest differences", "predicted", "measured", "error"}};
   for (std::size_t group = 0; group < std::min(kGroupRows, replay.groups.size()); ++group) {
@@ -104,7 +127,11 @@ ExitStatus run_replay(const Arguments& arguments) {
   const std::string schedule = arguments.get(kScheduleOption).value_or("prefetch");
   lower(workload, schedule);  // refuses a mistake before a minute of calibration
   const std::unique_ptr<Backend> backend = open_backend(arguments.get("--backend").value_or("host"));
-  const auto calibrated = [&] { return calibrate(*backend).machine; };
+  const auto calibrated = [&] {
+    const Calibration calibration = calibrate(*backend);
+    for (const std::string& note : calibration.notes) print_note(note);
+    return calibration.machine;
+  };
   const Machine machine = backend->name() == "cuda" ? read_machine(arguments, workload, calibrated)
                                                     : read_machine(arguments, workload);
   const Program program = lower(workload, with_memory_limit(schedule, machine));
@@ -116,6 +143,9 @@ ExitStatus run_replay(const Arguments& arguments) {
 
   const BackendModel& model = replayer.model();
   for (const std::string& note : replay.prediction.notes) print_note(note);
+  if (replay.details_disturbed && !replay.inconclusive)
+    print_note(
+        "the run that timed each block was disturbed, so only the passes and the total can be believed");
   Json json = result_json("replay", workload, model.machine);
   json.update(replay_json(replay));
   json["backend"] = backend->name();
@@ -125,6 +155,7 @@ ExitStatus run_replay(const Arguments& arguments) {
   reports.write(json, replay.timeline);
   if (arguments.wants_json()) {
     for (const std::string& note : model.notes) print_note(note);
+    if (replay.inconclusive) print_note(std::string(trim(interference_text(replay))));
     // The host's own prediction rests on a calibration that differs from run to run; this one does not.
     if (backend->name() == "host") {
       json["target"] = result_json("simulate", workload, machine);

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "offsim/core/error.hpp"
 #include "offsim/schedules/program.hpp"
 #include "offsim/workloads/machine.hpp"
 
@@ -21,6 +22,12 @@ enum class Direction : std::uint8_t { Upload, Download };
 
 // What a weight that is absent or freed reads as. It is a NaN in every floating-point type.
 inline constexpr std::byte kPoison{0xFF};
+
+// The device or the system refused an allocation. The message has no advice, which is the caller's to add.
+class AllocationRefused : public Unavailable {
+ public:
+  using Unavailable::Unavailable;
+};
 
 struct Transfer {
   Direction direction = Direction::Upload;
@@ -105,6 +112,10 @@ class Backend {
   // A digest of what the kernels of this run computed; the device is idle. It depends on the order
   // of kernels and on each byte that they read, and not on addresses, alignment or timing.
   virtual std::uint64_t output() = 0;
+
+  // By how much the back end's own work has departed from what `prepare` measured, since the last call,
+  // as when other programs take the cores. The device is idle. None: the back end cannot tell.
+  virtual std::optional<Nanoseconds> take_interference() { return std::nullopt; }
 
   // Nested ranges on the host thread, for NVTX. Only a traced run names them.
   virtual void push_range(const std::string& /*name*/) {}

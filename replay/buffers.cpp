@@ -5,37 +5,11 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "offsim/core/error.hpp"
-
 namespace offsim {
 namespace {
 
 void add_once(std::vector<StreamId>& streams, StreamId stream) {
   if (std::find(streams.begin(), streams.end(), stream) == streams.end()) streams.push_back(stream);
-}
-
-Bytes largest_absent_read(const Workload& workload, const Program& program) {
-  Bytes largest;
-  for (const Body& body : program.bodies) {
-    for (const Read& read : body.reads) {
-      if (!read.buffer.valid()) largest = std::max(largest, workload.tensors[read.tensor].bytes);
-    }
-  }
-  return largest;
-}
-
-Footprint checked_bounds(const Backend& backend, const Workload& workload, const Program& program) {
-  Footprint bounds = footprint_of(workload, program);
-  bounds.device += largest_absent_read(workload, program);
-  const std::optional<Bytes> capacity = backend.device_capacity();
-  if (capacity && bounds.live_device > *capacity) {
-    throw InputError(fmt::format(
-        "{} needs {} of device memory and {} has {} free; offload more or lower --scale", program.schedule,
-        format_bytes(bounds.live_device), backend.device(), format_bytes(*capacity)));
-  }
-  require_ram(bounds.pinned + bounds.pageable + (capacity ? Bytes() : bounds.device));
-  if (capacity) bounds.device = std::min(bounds.device, *capacity);
-  return bounds;
 }
 
 }  // namespace
@@ -48,7 +22,7 @@ Buffers::Buffers(Backend& backend, const Workload& workload, const Program& prog
       weights_(weights),
       layout_(workload, program),
       borrowed_(borrowed_buffers(program)),
-      bounds_(checked_bounds(backend, workload, program)),
+      bounds_(checked_footprint(backend, workload, program)),
       largest_absent_(largest_absent_read(workload, program)),
       device_(backend, Memory::Device, bounds_.device),
       pinned_(backend, Memory::Pinned, bounds_.pinned),

@@ -39,6 +39,7 @@ RunResult Executor::run(const RunOptions& options) {
   kernels_ = 0;
   kernels_to_time_ = options.timed_kernels;
   if (options.trace) tracer_.emplace(backend_, program_);
+  backend_.take_interference();  // that of the set-up does not count
   std::vector<DeviceEvent> boundaries{stamp()};
   for (std::size_t stage = 0; stage < program_.stages.size(); ++stage) {
     for (const Repeat& repeat : program_.stages[stage]) {
@@ -58,8 +59,11 @@ RunResult Executor::run(const RunOptions& options) {
   boundaries.back() = stamp();
   backend_.host_wait(kComputeStream);
 
+  const std::optional<Nanoseconds> interference = backend_.take_interference();
   const DeviceEvent start = boundaries.front();
-  RunResult result{.setup = backend_.elapsed(before_setup, start), .output = backend_.output()};
+  RunResult result{.setup = backend_.elapsed(before_setup, start),
+                   .interference = interference,
+                   .output = backend_.output()};
   for (std::size_t pass = 1; pass < boundaries.size(); ++pass) {
     result.passes.push_back(backend_.elapsed(boundaries[pass - 1], boundaries[pass]));
     result.total += result.passes.back();

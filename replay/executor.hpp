@@ -21,7 +21,8 @@ struct RunResult {
   Nanoseconds setup;
   Nanoseconds total;
   std::vector<Nanoseconds> passes;
-  std::vector<Nanoseconds> kernel_ends;  // of RunOptions::timed_kernels, since the first pass began
+  std::vector<Nanoseconds> kernel_ends;     // of RunOptions::timed_kernels, since the first pass began
+  std::optional<Nanoseconds> interference;  // during `total`; see Backend::take_interference
   std::uint64_t output = 0;
   Timeline timeline;
 };

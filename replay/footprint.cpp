@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <fstream>
 #include <map>
 
 #include "offsim/core/error.hpp"
+#include "offsim/replay/host_limits.hpp"
 #include "offsim/replay/layout.hpp"
 #include "offsim/replay/scale.hpp"
 
@@ -31,17 +31,6 @@ struct Usage {
     return total;
   }
 };
-
-// The number after `key` in a file of "key number" lines; with no key, the file's first word.
-std::optional<std::int64_t> system_figure(const char* path, std::string_view key = "") {
-  std::ifstream file(path);
-  std::string word;
-  while (word != key && file >> word) {
-  }
-  std::int64_t figure = 0;
-  if (file >> figure) return figure;
-  return std::nullopt;
-}
 
 }  // namespace
 
@@ -90,30 +79,64 @@ Footprint footprint_of(const Workload& workload, const Program& program) {
     }
   }
 
+  Bytes files;
+  for (const Buffer& buffer : program.buffers) {
+    if (buffer.place == Place::Disk) files += buffer.bytes;
+  }
+
   const Bytes half_a_model(bytes_of_tensors(workload).count() / 2);
   const auto slack = [&](Memory memory) { return usage[memory].holds_back ? half_a_model : Bytes(); };
   return {.device = usage[Memory::Device].cached() + slack(Memory::Device),
           .pinned = usage[Memory::Pinned].cached() + slack(Memory::Pinned),
           .pageable = usage[Memory::Pageable].live.peak + slack(Memory::Pageable),
-          .live_device = usage[Memory::Device].live.peak};
+          .live_device = usage[Memory::Device].live.peak,
+          .files = files};
 }
 
-std::optional<Bytes> available_ram() {
-  const std::optional<std::int64_t> kibibytes = system_figure("/proc/meminfo", "MemAvailable:");
-  if (!kibibytes) return std::nullopt;
-  // A container may allow less than the computer has.
-  const std::optional<std::int64_t> limit = system_figure("/sys/fs/cgroup/memory.max");
-  if (!limit) return kKiB * *kibibytes;
-  const std::int64_t used = system_figure("/sys/fs/cgroup/memory.stat", "anon").value_or(0);
-  return std::min(kKiB * *kibibytes, Bytes(*limit - used));
-}
-
-void require_ram(Bytes needed) {
-  const std::optional<Bytes> available = available_ram();
-  if (available && needed > *available) {
-    throw InputError(fmt::format("the replay needs {} of RAM and this computer has {} free; lower --scale",
-                                 format_bytes(needed), format_bytes(*available)));
+Footprint checked_footprint(const Backend& backend, const Workload& workload, const Program& program,
+                            Bytes other_ram) {
+  Footprint bounds = footprint_of(workload, program);
+  bounds.device += largest_absent_read(workload, program);
+  const std::optional<Bytes> capacity = backend.device_capacity();
+  if (capacity && bounds.live_device > *capacity) {
+    throw InputError(fmt::format(
+        "{} needs {} of device memory and {} has {} free; offload more or lower --scale", program.schedule,
+        format_bytes(bounds.live_device), backend.device(), format_bytes(*capacity)));
   }
+  const Bytes in_ram = other_ram + bounds.pinned + bounds.pageable + (capacity ? Bytes() : bounds.device);
+  require_ram(in_ram);
+  if (bounds.files > Bytes() && is_in_ram(scratch_parent()))
+    require_ram(in_ram + bounds.files, "point TMPDIR at a disk, or lower --scale");
+  if (capacity) bounds.device = std::min(bounds.device, *capacity);
+  return bounds;
+}
+
+Bytes largest_absent_read(const Workload& workload, const Program& program) {
+  Bytes largest;
+  for (const Body& body : program.bodies) {
+    for (const Read& read : body.reads) {
+      if (!read.buffer.valid()) largest = std::max(largest, workload.tensors[read.tensor].bytes);
+    }
+  }
+  return largest;
+}
+
+Bytes timeline_bytes(const Program& program, bool traced) {
+  // Upper bounds of the peak, in which a growing vector is held twice.
+  constexpr double kBytesPerOperation = 600;
+  constexpr double kBytesPerTracedOperation = 2000;
+  const auto makes_spans = [](const Op& each) {
+    return std::holds_alternative<op::Launch>(each) || std::holds_alternative<op::Copy>(each) ||
+           std::holds_alternative<op::HostCopy>(each) || std::holds_alternative<op::Enter>(each);
+  };
+  Table<BodyId, double> in_body;
+  for (const Body& body : program.bodies)
+    in_body.add(static_cast<double>(std::ranges::count_if(body.ops, makes_spans)));
+  double operations = 0;
+  for (const std::vector<Repeat>& stage : program.stages) {
+    for (const Repeat& repeat : stage) operations += static_cast<double>(repeat.times) * in_body[repeat.body];
+  }
+  return Bytes::rounded(operations * (traced ? kBytesPerTracedOperation : kBytesPerOperation));
 }
 
 }  // namespace offsim

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "offsim/replay/backend.hpp"
 
 namespace offsim {
@@ -13,6 +11,7 @@ struct Footprint {
   Bytes pinned;
   Bytes pageable;
   Bytes live_device;  // the least that the program can run in
+  Bytes files;
 };
 
 Footprint footprint_of(const Workload& workload, const Program& program);
@@ -20,10 +19,15 @@ Footprint footprint_of(const Workload& workload, const Program& program);
 // The memory that a buffer in `place` takes. Not for Disk.
 Memory memory_for(Place place);
 
-// What this process can still take without swapping or being killed; none where that is unknown.
-std::optional<Bytes> available_ram();
+// The footprint within the back end's capacity. Throws an InputError if the program does not fit the
+// device, or RAM of which `other_ram` is still to be taken.
+Footprint checked_footprint(const Backend& backend, const Workload& workload, const Program& program,
+                            Bytes other_ram = {});
 
-// Throws an InputError if `needed` is more than that.
-void require_ram(Bytes needed);
+// The largest weight that a kernel reads while it is not on the device.
+Bytes largest_absent_read(const Workload& workload, const Program& program);
+
+// The RAM for a replay's predicted timeline and, if it is `traced`, for the measured one too.
+Bytes timeline_bytes(const Program& program, bool traced);
 
 }  // namespace offsim

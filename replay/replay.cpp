@@ -9,7 +9,9 @@
 #include "offsim/core/progress.hpp"
 #include "offsim/replay/executor.hpp"
 #include "offsim/replay/groups.hpp"
+#include "offsim/replay/host_limits.hpp"
 #include "offsim/replay/scale.hpp"
+#include "offsim/replay/timed_runs.hpp"
 #include "offsim/schedules/schedule.hpp"
 
 namespace offsim {
@@ -72,6 +74,10 @@ void append(Timeline& both, const Timeline& one, const std::string& prefix) {
     both.counters.push_back({prefix + counter.name, counter.samples});
 }
 
+InputError too_large(const AllocationRefused& error) {
+  return InputError{fmt::format("{}; the replay does not fit, so lower --scale", error.what())};
+}
+
 }  // namespace
 
 double relative_error(const Comparison& comparison) {
@@ -82,8 +88,11 @@ Replayer::Replayer(Backend& backend, const Workload& workload, const Machine& ta
     : backend_(backend), scale_(scale), workload_(scale_workload(workload, target, scale)) {
   // A device in RAM holds the weights a second time for the reference run.
   require_ram(bytes_of_tensors(workload_) * (backend.device_capacity() ? 1 : 2));
-  weights_ = std::make_unique<WeightContents>(workload_);
-  model_ = backend.prepare(workload_, target);
+  try {
+    model_ = backend.prepare(workload_, target);
+  } catch (const AllocationRefused& error) {
+    throw too_large(error);
+  }
   model_.machine.wake_cost = model_.machine.hook_cost = model_.machine.hook_tensor_cost =
       model_.machine.parameter_cost = exact(0, Basis::Given, "a replay runs no Python");
   for (std::size_t kernel = 0; kernel < model_.kernel_times.size(); ++kernel) {
@@ -97,22 +106,18 @@ Prediction Replayer::predict(const Program& program) const {
   return simulate(workload_, without_delays(scale_program(program, workload_, scale_)), model_.machine);
 }
 
-Replay Replayer::replay(const Program& program, const ReplayOptions& options) {
+Replay Replayer::replay(const Program& program, const ReplayOptions& options) try {
   if (options.repeats < 1) throw InputError("--repeats must be at least 1");
   const Program scaled = without_delays(scale_program(program, workload_, scale_));
+  const Program runnable = without_arenas(scaled);
+  check_limits(scaled, runnable, options);
   const bool detailed = options.time_groups || options.trace;
   Timeline predicted;
   Replay replay{.prediction = simulate(workload_, scaled, model_.machine, detailed ? &predicted : nullptr)};
 
-  if (to_seconds(replay.prediction.timing.total) > kLongestRunSeconds) {
-    throw InputError(
-        fmt::format("one run of this replay would take {}, and the limit is a day; lower --scale or --steps",
-                    format_duration(replay.prediction.timing.total)));
-  }
-
+  if (!weights_) weights_ = std::make_unique<WeightContents>(workload_);
   const Reference& expected = reference();
   replay.reference = expected.schedule;
-  const Program runnable = without_arenas(scaled);
   Executor executor(backend_, workload_, runnable, *weights_);
   const auto run = [&](const RunOptions& how) {
     RunResult result = executor.run(how);
@@ -121,12 +126,16 @@ Replay Replayer::replay(const Program& program, const ReplayOptions& options) {
   };
 
   if (options.verify) run({.poison = true});
-  std::vector<RunResult> timed(options.repeats);
-  for (std::size_t index = 0; index < timed.size(); ++index) {
-    report_progress("replaying", index, timed.size());
-    timed[index] = run({});
-  }
-  std::sort(timed.begin(), timed.end(), [](const auto& a, const auto& b) { return a.total < b.total; });
+  int made = 0;
+  const TimedRuns runs = time_undisturbed(options.repeats, [&] {
+    report_progress("replaying", made, std::max(made + 1, options.repeats));
+    ++made;
+    return run({});
+  });
+  replay.interference = runs.interference;
+  replay.discarded_runs = runs.discarded;
+  replay.inconclusive = runs.is_disturbed();
+  const std::vector<RunResult>& timed = runs.kept;
   for (const RunResult& result : timed) replay.samples.push_back(result.total);
   const RunResult& median = timed[(timed.size() - 1) / 2];
   replay.measured = median.total;
@@ -139,22 +148,51 @@ Replay Replayer::replay(const Program& program, const ReplayOptions& options) {
 
   if (!detailed) return replay;
   const GroupCalls calls = find_group_calls(workload_, scaled);
-  const RunResult stamped = run({.trace = options.trace, .timed_kernels = calls.last_kernels});
+  const TimedRuns details =
+      time_undisturbed(1, [&] { return run({.trace = options.trace, .timed_kernels = calls.last_kernels}); });
+  replay.details_disturbed = details.is_disturbed();
+  const RunResult& stamped = details.kept.front();
   replay.groups = compare_groups(calls, predicted, stamped.kernel_ends);
   if (options.trace) {
     replay.timeline.source = "predicted, and " + stamped.timeline.source;
+    replay.timeline.gpus = predicted.gpus;
     append(replay.timeline, predicted, "predicted ");
     append(replay.timeline, stamped.timeline, "measured ");
   }
   return replay;
+} catch (const AllocationRefused& error) {
+  throw too_large(error);
+}
+
+Program Replayer::reference_program() const {
+  Program resident = lower(workload_, "resident");
+  const std::optional<Bytes> capacity = backend_.device_capacity();
+  if (capacity && footprint_of(workload_, resident).live_device > *capacity)
+    return blocking_program(workload_);
+  return resident;
+}
+
+// Before any weight is made or any timeline kept.
+void Replayer::check_limits(const Program& scaled, const Program& runnable,
+                            const ReplayOptions& options) const {
+  const Bytes timelines =
+      options.time_groups || options.trace ? timeline_bytes(scaled, options.trace) : Bytes();
+  require_ram(timelines, "lower --steps");
+  const Bytes other_ram = timelines + (weights_ ? Bytes() : bytes_of_tensors(workload_));
+  checked_footprint(backend_, workload_, runnable, other_ram);
+  if (!reference_) checked_footprint(backend_, workload_, reference_program(), other_ram);
+
+  const Nanoseconds total = simulate(workload_, scaled, model_.machine).timing.total;
+  if (to_seconds(total) > kLongestRunSeconds) {
+    throw InputError(
+        fmt::format("one run of this replay would take {}, and the limit is a day; lower --scale or --steps",
+                    format_duration(total)));
+  }
 }
 
 const Replayer::Reference& Replayer::reference() {
   if (!reference_) {
-    Program program = lower(workload_, "resident");
-    const std::optional<Bytes> capacity = backend_.device_capacity();
-    if (capacity && footprint_of(workload_, program).live_device > *capacity)
-      program = blocking_program(workload_);
+    const Program program = reference_program();
     reference_ = {program.schedule, Executor(backend_, workload_, program, *weights_).run().output};
   }
   return *reference_;

@@ -41,6 +41,12 @@ struct Replay {
   Nanoseconds fastest;
   Nanoseconds slowest;
   std::vector<Nanoseconds> samples;  // the total of each timed run, fastest first
+  // The largest share of a timed run by which the back end departed from its calibration; none where it
+  // cannot tell. Disturbed runs are discarded and made again, and if that fails the times are inconclusive.
+  std::optional<double> interference;
+  int discarded_runs = 0;
+  bool inconclusive = false;
+  bool details_disturbed = false;  // the run behind `groups` and `timeline` was
   Nanoseconds measured_setup;
   std::vector<Comparison> passes;       // of the median run
   std::vector<GroupComparison> groups;  // the largest difference first
@@ -50,7 +56,7 @@ struct Replay {
 };
 
 // One workload made ready on one back end. The weights, the calibration and the reference output
-// are made once and serve every schedule.
+// are made once and serve every schedule. What does not fit in memory is an InputError.
 class Replayer {
  public:
   // `scale` shrinks every tensor and activation to that fraction. `backend` must outlive this.
@@ -72,13 +78,15 @@ class Replayer {
     std::string schedule;
     std::uint64_t output = 0;
   };
+  [[nodiscard]] Program reference_program() const;
+  void check_limits(const Program& scaled, const Program& runnable, const ReplayOptions& options) const;
   const Reference& reference();
 
   Backend& backend_;
   double scale_;
   Workload workload_;
   BackendModel model_;
-  std::unique_ptr<WeightContents> weights_;
+  std::unique_ptr<WeightContents> weights_;  // made for the first replay that fits
   std::optional<Reference> reference_;
 };
 

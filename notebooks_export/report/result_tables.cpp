@@ -20,7 +20,8 @@ using Columns = std::initializer_list<std::string_view>;
 
 // A result file may hold anything, so a column's name decides the type that it must have.
 Json checked_cell(std::string_view column, const JsonValue& value) {
-  constexpr std::array<std::string_view, 5> kSwitches{"fits", "safe", "frontier", "outputs_match", "early"};
+  constexpr std::array<std::string_view, 6> kSwitches{"fits",          "safe",  "frontier",
+                                                      "outputs_match", "early", "inconclusive"};
   constexpr std::array<std::string_view, 5> kCounts{"steps", "groups", "h2d_copies", "copy_waits",
                                                     "compute_waits"};
   if (column.ends_with("_bytes") || std::ranges::count(kCounts, column) > 0) return value.integer();
@@ -223,7 +224,7 @@ Report report_of_result(const JsonValue& result) {
   if (command == "replay") {
     report.summary.update(
         required_cells_of(result, {"backend", "predicted_s", "measured_s", "outputs_match"}));
-    report.summary.update(cells_of(result, {"device", "scale", "stretch"}));
+    report.summary.update(cells_of(result, {"device", "scale", "stretch", "inconclusive"}));
     add_list(report, "groups", list_in(result, "groups"), {"name", "predicted_s", "measured_s"});
   }
   if (report.tables.contains("schedules")) rank_schedule_rows(report.tables["schedules"]);

@@ -206,8 +206,20 @@ class Replay(Prediction):
     measured_s: float
     predicted_s: float
     outputs_match: bool
+    inconclusive: bool
+    interference_share: float | None
+    discarded_runs: int
 
-    _shown_fields = ("workload", "schedule", "backend", "scale", "predicted_s", "measured_s", "outputs_match")
+    _shown_fields = (
+        "workload",
+        "schedule",
+        "backend",
+        "scale",
+        "predicted_s",
+        "measured_s",
+        "inconclusive",
+        "outputs_match",
+    )
     _shown_tables: ClassVar[_Shown] = {"passes": ("time_s", "measured_s"), "hazards": _HAZARD_COLUMNS}
 
     def plot(self) -> Figure:

@@ -1,14 +1,15 @@
 #include "offsim/replay/calibration/calibrate.hpp"
 
-#include <unistd.h>
+#include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "offsim/core/progress.hpp"
-#include "offsim/core/text.hpp"
 #include "offsim/replay/calibration/kernel_probe.hpp"
 #include "offsim/replay/calibration/probes.hpp"
+#include "offsim/replay/calibration/room.hpp"
 
 namespace offsim {
 namespace {
@@ -16,6 +17,9 @@ namespace {
 constexpr char kFallbackPreset[] = "rtx-4090";
 // Two engines take half the time of one where the link is the same both ways.
 constexpr double kTwoEnginesBelow = 0.85;
+// Limits of up to this many of the largest copy are found: 4 GiB, which takes a few seconds to pin.
+constexpr int kCopiesPinnedForLimit = 16;
+constexpr int kLimitStepsInCopy = 16;
 
 LineFit fit(Calibration& calibration, const std::string& name, std::vector<Sample> samples,
             Terms terms = Terms::Rate, const char* unit = "B") {
@@ -59,10 +63,61 @@ void measure_memory(Calibration& calibration, Backend& backend, Bytes largest) {
   const SamplePair pages = time_allocation(backend, Memory::Pageable, largest);
   machine.first_touch_rate = fit(calibration, "first touch of pages", pages.first).rate;
   machine.host_free_rate = fit(calibration, "freeing pages", pages.second).rate;
-  const SamplePair disk = time_disk(largest);
-  machine.disk_write_rate = fit(calibration, "disk write", disk.first).rate;
-  machine.disk_read_rate = fit(calibration, "disk read", disk.second).rate;
-  machine.ram = Bytes(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+}
+
+void measure_disk(Calibration& calibration, Bytes largest) {
+  std::filesystem::path folder = scratch_parent();
+  // Many systems keep /tmp in RAM, and /var/tmp on disk.
+  if (std::getenv("TMPDIR") == nullptr && is_in_ram(folder)) folder = "/var/tmp";
+  try {
+    if (is_in_ram(folder)) throw Unavailable(folder.string() + " lies in RAM");
+    const SamplePair disk = time_disk(folder, largest);
+    calibration.machine.disk_write_rate = fit(calibration, "disk write", disk.first).rate;
+    calibration.machine.disk_read_rate = fit(calibration, "disk read", disk.second).rate;
+  } catch (const Unavailable& error) {
+    calibration.notes.push_back(fmt::format(
+        "the disk was not measured ({}), so its rates are the preset's; point TMPDIR at a disk with room",
+        error.what()));
+  }
+}
+
+// Sets the machine's limits, and gives the largest copy that they leave room for.
+Bytes measure_limits(Calibration& calibration, Backend& backend, Bytes largest,
+                     const std::optional<HostRam>& ram) {
+  Machine& machine = calibration.machine;
+  Bytes most_pinned = largest * kCopiesPinnedForLimit;
+  std::optional<Bytes> usable;
+  if (ram) {
+    machine.ram = ram->total;
+    usable = Bytes(ram->available.count() / 2);
+    most_pinned = std::min(most_pinned, *usable);
+  }
+  machine.pinned_limit = find_pinned_limit(backend, Bytes(largest.count() / kLimitStepsInCopy), most_pinned);
+  if (machine.pinned_limit) {
+    calibration.notes.push_back(
+        fmt::format("this computer pins at most {}", format_bytes(*machine.pinned_limit)));
+  }
+  const Bytes fitting = fitting_copy(backend, largest, usable);
+  if (fitting < largest)
+    calibration.notes.push_back(fmt::format("memory allowed copies of up to {}", format_bytes(fitting)));
+  return fitting;
+}
+
+// Leaves in `probe` the kernels that fit: those of `side`, or of half that. The cache would serve smaller
+// ones.
+BackendModel prepare_probe(Calibration& calibration, Backend& backend, std::int64_t side, Workload& probe) {
+  std::string failure;
+  for (const std::int64_t tried : {side, side / 2}) {
+    probe = kernel_probe(tried);
+    try {
+      BackendModel model = backend.prepare(probe, calibration.machine);
+      if (tried < side) calibration.notes.emplace_back("device memory allowed only kernels of half the size");
+      return model;
+    } catch (const AllocationRefused& error) {
+      failure = error.what();
+    }
+  }
+  throw Unavailable(failure + "; close other programs that use the GPU");
 }
 
 void measure_link(Calibration& calibration, LinkProbe& link) {
@@ -84,18 +139,8 @@ void measure_link(Calibration& calibration, LinkProbe& link) {
 
 }  // namespace
 
-std::optional<std::string> preset_of_device(std::string_view device) {
-  std::string words = "-" + lowercase(device) + "-";
-  std::ranges::replace(words, ' ', '-');
-  for (const std::string& name : preset_names()) {
-    if (words.find("-" + name + "-") != std::string::npos) return name;
-  }
-  return std::nullopt;
-}
-
-Calibration calibrate(Backend& backend, const CalibrationSizes& sizes) {
-  const std::optional<std::string> known = preset_of_device(backend.device());
-  Calibration calibration{.preset = known.value_or(kFallbackPreset)};
+Calibration calibrate(Backend& backend, const CalibrationSizes& sizes, const std::optional<HostRam>& ram) {
+  Calibration calibration{.preset = related_preset(backend.device()).value_or(kFallbackPreset)};
   const Machine typical = preset(calibration.preset);
   Machine& machine = calibration.machine = typical;
   machine.name = backend.device();
@@ -103,26 +148,31 @@ Calibration calibrate(Backend& backend, const CalibrationSizes& sizes) {
   machine.device_memory.reset();
 
   report_progress("calibrating", 0, 3);
-  const Workload probe = kernel_probe(sizes.product_side);
-  const BackendModel model = backend.prepare(probe, machine);
+  Workload probe;
+  const BackendModel model = prepare_probe(calibration, backend, sizes.product_side, probe);
   machine.device_memory = model.machine.device_memory;
-  machine.sync_cost = model.machine.sync_cost;
   calibration.launch_cost = model.machine.launch_cost;
   calibration.copy_call_cost = model.machine.copy_call_cost;
   calibration.event_cost = model.machine.event_cost;
   fit_kernels(calibration, probe, model.kernel_times);
-  if (!known) {
-    scale(machine.attention_rate, machine.matmul_rate.value / typical.matmul_rate.value);
-    scale(machine.convolution_rate, machine.matmul_rate.value / typical.matmul_rate.value);
-    scale(machine.strided_rate, machine.memory_rate.value / typical.memory_rate.value);
-  }
+  // Even a preset's own card may run under a lower power limit.
+  scale(machine.attention_rate, machine.matmul_rate.value / typical.matmul_rate.value);
+  scale(machine.convolution_rate, machine.matmul_rate.value / typical.matmul_rate.value);
+  scale(machine.strided_rate, machine.memory_rate.value / typical.memory_rate.value);
 
   report_progress("calibrating", 1, 3);
-  measure_memory(calibration, backend, sizes.largest_copy);
+  const Bytes largest = measure_limits(calibration, backend, sizes.largest_copy, ram);
+  measure_memory(calibration, backend, largest);
+  measure_disk(calibration, largest);
   report_progress("calibrating", 2, 3);
-  LinkProbe link(backend, sizes.largest_copy);
-  measure_link(calibration, link);
-  calibration.kernel_slowdown = link.kernel_slowdown(probe.kernels.ids());
+  {
+    LinkProbe link(backend, largest);
+    measure_link(calibration, link);
+    calibration.kernel_slowdown = link.kernel_slowdown(probe.kernels.ids());
+  }
+  backend.trim();
+  // A sync is timed with a copy, whose own time is known only now.
+  machine.sync_cost = backend.prepare(probe, machine).machine.sync_cost;
   return calibration;
 }
 

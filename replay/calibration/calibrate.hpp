@@ -5,10 +5,13 @@
 
 #include "offsim/core/json.hpp"
 #include "offsim/replay/backend.hpp"
+#include "offsim/replay/calibration/device_names.hpp"
 #include "offsim/replay/calibration/line_fit.hpp"
+#include "offsim/replay/host_limits.hpp"
 
 namespace offsim {
 
+// The most that is used. A smaller computer gets less.
 struct CalibrationSizes {
   Bytes largest_copy = kMiB * 256;
   std::int64_t product_side = 8192;
@@ -30,13 +33,12 @@ struct Calibration {
   Figure launch_cost, copy_call_cost, event_cost;
   double both_directions_ratio = 0;  // see LinkProbe
   double kernel_slowdown = 0;
+  std::vector<std::string> notes;  // on what this computer's limits changed
 };
 
 // The back end must hold no memory, and must be prepared again before it launches a kernel.
-Calibration calibrate(Backend& backend, const CalibrationSizes& sizes = {});
-
-// The preset of a GPU that CUDA calls `device`, such as "NVIDIA H100 80GB HBM3".
-std::optional<std::string> preset_of_device(std::string_view device);
+Calibration calibrate(Backend& backend, const CalibrationSizes& sizes = {},
+                      const std::optional<HostRam>& ram = host_ram());
 
 // The machine, and every fit with its samples.
 Json calibration_json(const Calibration& calibration);

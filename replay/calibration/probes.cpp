@@ -16,7 +16,6 @@ namespace offsim {
 namespace {
 
 constexpr int kRepeats = 5;
-constexpr int kBlockInLargest = 4;  // copies walk through a block that no cache can hold
 constexpr std::int64_t kMostCopiesInBatch = 64;
 constexpr Bytes kPage = kKiB * 4;
 constexpr double kDiskSeconds = 4;  // a slow disk gets fewer samples
@@ -35,8 +34,7 @@ std::vector<Bytes> sizes(Bytes largest, int count, int factor, int repeats = kRe
 
 void check_disk(bool succeeded, const std::string& path) {
   if (succeeded) return;
-  throw Unavailable(fmt::format("{}: cannot time the disk: {}; set TMPDIR to a folder with room", path,
-                                std::strerror(errno)));
+  throw Unavailable(fmt::format("{}: {}", path, std::strerror(errno)));
 }
 
 }  // namespace
@@ -61,9 +59,8 @@ SamplePair time_allocation(Backend& backend, Memory memory, Bytes largest) {
   return samples;
 }
 
-SamplePair time_disk(Bytes largest) {
-  const char* folder = std::getenv("TMPDIR");
-  std::string path = std::filesystem::path(folder != nullptr ? folder : "/tmp") / "offsim-disk-XXXXXX";
+SamplePair time_disk(const std::filesystem::path& folder, Bytes largest) {
+  std::string path = folder / "offsim-disk-XXXXXX";
   const int descriptor = mkstemp(path.data());
   check_disk(descriptor >= 0, path);
   unlink(path.c_str());
@@ -98,7 +95,7 @@ SamplePair time_disk(Bytes largest) {
 LinkProbe::LinkProbe(Backend& backend, Bytes largest)
     : backend_(backend),
       largest_(largest),
-      size_(largest * kBlockInLargest),
+      size_(block_for(largest)),
       device_(take(Memory::Device)),
       pinned_(take(Memory::Pinned)),
       pageable_(take(Memory::Pageable)) {

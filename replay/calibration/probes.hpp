@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <span>
@@ -19,13 +20,17 @@ struct SamplePair {
 // The back end must hold no block.
 SamplePair time_allocation(Backend& backend, Memory memory, Bytes largest);
 
-// Writing a file through to the disk under TMPDIR, and reading it past the system's cache.
-SamplePair time_disk(Bytes largest);
+// Writing a file through to the disk in `folder`, and reading it past the system's cache.
+// Throws Unavailable if that fails.
+SamplePair time_disk(const std::filesystem::path& folder, Bytes largest);
 
 // Holds a block of each kind of memory, and times copies between them on a prepared back end.
 class LinkProbe {
  public:
   LinkProbe(Backend& backend, Bytes largest);
+
+  // Copies walk through a block that no cache can hold.
+  static Bytes block_for(Bytes largest) { return largest * 4; }
 
   std::vector<Sample> time_copies(Direction direction, Memory host);
   std::vector<Sample> time_host_copies();

@@ -11,6 +11,7 @@
 #include "offsim/replay/cuda/arena.hpp"
 #include "offsim/replay/cuda/host_copier.hpp"
 #include "offsim/replay/cuda/timing.hpp"
+#include "offsim/replay/host_limits.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
 
 namespace offsim::cuda {
@@ -20,7 +21,7 @@ constexpr int kOldestCapability = 75;
 constexpr int kFirstWithBfloat16 = 80;
 constexpr unsigned kMostCopyThreads = 16;
 constexpr Bytes kDeviceStep = kMiB * 2;  // what cudaMalloc rounds to
-constexpr Bytes kPinnedStep = kGiB * 2;
+constexpr Bytes kLargestPinnedStep = kGiB * 2;
 constexpr Bytes kHeadroom = kMiB * 256;  // for the driver's later needs, and for rounding
 
 int attribute(cudaDeviceAttr which) {
@@ -58,6 +59,13 @@ std::string open_gpu() {
         fmt::format("the {} is too old; the CUDA back end needs compute capability 7.5", properties.name));
   }
   return properties.name;
+}
+
+// Pinning ahead of need must not be what exceeds a container's limit, which kills the process.
+std::int64_t pinned_step() {
+  constexpr int kStepsInRam = 32;
+  const std::optional<HostRam> ram = host_ram();
+  return std::min(kLargestPinnedStep.count(), ram ? ram->available.count() / kStepsInRam : INT64_MAX);
 }
 
 class CudaBackend final : public Backend {
@@ -215,7 +223,7 @@ class CudaBackend final : public Backend {
   std::array<std::size_t, 2> events_taken_{};
   Table<DeviceEvent, cudaEvent_t> events_;  // of this run
   Arena device_{make_device_block, kDeviceStep.count()};
-  Arena pinned_{make_pinned_block, kPinnedStep.count()};
+  Arena pinned_{make_pinned_block, pinned_step()};
   HostCopier host_copier_{std::min(std::thread::hardware_concurrency(), kMostCopyThreads)};
   std::optional<KernelRunner> runner_;
 };

@@ -4,8 +4,8 @@
 
 #include <cstdio>
 
-#include "offsim/core/error.hpp"
 #include "offsim/core/units.hpp"
+#include "offsim/replay/backend.hpp"
 
 namespace offsim::cuda {
 namespace {
@@ -20,14 +20,14 @@ void check(cudaError_t status, std::string_view call) {
   if (status == cudaSuccess) return;
   static_cast<void>(cudaGetLastError());  // or the next launch would report this error as its own
   const std::string message = fmt::format("{} failed: {}", call, cudaGetErrorString(status));
-  if (status == cudaErrorMemoryAllocation) throw Unavailable(message + "; try a smaller --scale");
+  if (status == cudaErrorMemoryAllocation) throw AllocationRefused(message);
   throw std::runtime_error(message);
 }
 
 void check(cublasStatus_t status, std::string_view call) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   const std::string message = fmt::format("{} failed: {}", call, cublasLtGetStatusString(status));
-  if (status == CUBLAS_STATUS_ALLOC_FAILED) throw Unavailable(message);
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) throw AllocationRefused(message);
   throw std::runtime_error(message);
 }
 

@@ -11,7 +11,7 @@
 
 namespace offsim::cuda {
 
-// Lack of memory is Unavailable, and any other failure a std::runtime_error that names `call`.
+// Lack of memory is AllocationRefused, and any other failure a std::runtime_error that names `call`.
 void check(cudaError_t status, std::string_view call);
 void check(cublasStatus_t status, std::string_view call);
 

@@ -4,8 +4,9 @@
 #include <array>
 #include <new>
 
-#include "offsim/replay/host/imitation.hpp"
+#include "offsim/replay/host/interference.hpp"
 #include "offsim/replay/host/products.hpp"
+#include "offsim/replay/host/slowed_machine.hpp"
 #include "offsim/replay/host/streams.hpp"
 
 namespace offsim::host {
@@ -24,8 +25,8 @@ class HostBackend final : public Backend {
 
   BackendModel prepare(const Workload& workload, const Machine& target) override {
     if (!rates_) rates_ = measure_rates();
-    imitation_ = imitate(workload, target, *rates_);
-    return imitation_.model;
+    slowed_ = slow_down(workload, target, *rates_);
+    return slowed_.model;
   }
 
   std::byte* allocate(Memory /*memory*/, Bytes bytes) override {
@@ -47,8 +48,8 @@ class HostBackend final : public Backend {
     streams_.enqueue(
         stream, [this, mark = events_[event]](Time ready) { return std::max(ready, streams_.wait(*mark)); });
   }
-  void host_wait(DeviceEvent event) override { streams_.wait(*events_[event]); }
-  void host_wait(StreamId stream) override { streams_.wait(*streams_.mark(stream)); }
+  void host_wait(DeviceEvent event) override { wait_for(*events_[event]); }
+  void host_wait(StreamId stream) override { wait_for(*streams_.mark(stream)); }
   bool done(DeviceEvent event) override { return streams_.reached(*events_[event]); }
   Nanoseconds elapsed(DeviceEvent from, DeviceEvent to) override {
     return Nanoseconds(
@@ -82,17 +83,27 @@ class HostBackend final : public Backend {
 
   void launch(KernelId kernel, std::span<const WeightView> weights) override {
     streams_.enqueue(kComputeStream,
-                     [this, kernel, kept = std::vector(weights.begin(), weights.end())](Time) {
-                       products_.run(kernel, kept, imitation_.activation_products[kernel]);
-                       return Clock::now();
+                     [this, kernel, kept = std::vector(weights.begin(), weights.end())](Time ready) {
+                       const Time start = Clock::now();
+                       products_.run(kernel, kept, slowed_.activation_products[kernel]);
+                       const Time end = Clock::now();
+                       meter_.note_kernel(ready, start, end, slowed_.model.kernel_times[kernel.index]);
+                       return end;
                      });
   }
 
   std::uint64_t output() override { return products_.output(); }
+  std::optional<Nanoseconds> take_interference() override { return meter_.take(); }
 
  private:
+  void wait_for(Mark& mark) {
+    const Time start = Clock::now();
+    const Time ready = streams_.wait(mark);
+    meter_.note_wait(start, ready, Clock::now(), from_seconds(slowed_.model.machine.sync_cost.value));
+  }
+
   [[nodiscard]] const Figure& rate_of(const Transfer& transfer) const {
-    const Machine& machine = imitation_.model.machine;
+    const Machine& machine = slowed_.model.machine;
     if (transfer.direction == Direction::Upload) {
       return transfer.pinned ? machine.pinned_upload_rate : machine.pageable_upload_rate;
     }
@@ -101,7 +112,7 @@ class HostBackend final : public Backend {
 
   // Streams share an engine, first come first served. Returns when the copy starts.
   Time book_engine(Direction direction, Time ready, Clock::duration length) {
-    const bool second = direction == Direction::Download && imitation_.model.machine.copy_engines > 1;
+    const bool second = direction == Direction::Download && slowed_.model.machine.copy_engines > 1;
     const std::lock_guard lock(engines_mutex_);
     Time& free_at = engines_free_at_[second ? 1 : 0];
     const Time start = std::max(ready, free_at);
@@ -110,8 +121,9 @@ class HostBackend final : public Backend {
   }
 
   std::optional<Rates> rates_;
-  Imitation imitation_;
+  SlowedMachine slowed_;
   Products products_;
+  InterferenceMeter meter_;
   std::mutex engines_mutex_;
   std::array<Time, 2> engines_free_at_{};
   Table<DeviceEvent, std::shared_ptr<Mark>> events_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <ctime>
 #include <vector>
 
 #include "offsim/core/error.hpp"
@@ -55,11 +54,7 @@ void measure_work(Rates& rates) {
   constexpr int kBatch = 1000;
   const std::vector<WeightView> tiny(kBatch, {.data = arena.data(), .bytes = Bytes(1)});
   rates.weight_cost = median_seconds(9, [&](int) { products.run(KernelId(0), tiny, 0); }) / kBatch;
-  const std::clock_t busy_before = std::clock();
-  const Time before = Clock::now();
   rates.product_cost = median_seconds(201, [&](int) { products.run(KernelId(0), {}, kBatch); }) / kBatch;
-  rates.core_share =
-      static_cast<double>(std::clock() - busy_before) / CLOCKS_PER_SEC / seconds(Clock::now() - before);
 
   try {
     ScratchFolder folder;

@@ -13,7 +13,6 @@ struct Rates {
   double kernel_cost = 0;   // a stream running a kernel that does nothing
   double enqueue_cost = 0;  // the host queueing it
   double wake_cost = 0;     // from a copy's deadline until the waiting host runs again
-  double core_share = 1;    // how much of a core the products got; other programs took the rest
 };
 
 // Takes a few tenths of a second.

@@ -77,7 +77,25 @@ TEST_CASE("a GPU's name finds its preset, and not one that it merely contains") 
   CHECK(preset_of_device("NVIDIA GeForce RTX 4090") == "rtx-4090");
   CHECK(preset_of_device("NVIDIA GH200 480GB") == "gh200");
   CHECK(preset_of_device("NVIDIA L40S") == "l40s");
-  CHECK_FALSE(preset_of_device("NVIDIA RTX A1000").has_value());
+  CHECK(preset_of_device("Tesla T4") == "t4");
+  CHECK_FALSE(related_preset("NVIDIA RTX A1000").has_value());
+}
+
+TEST_CASE("another version of a preset's card is related to it, and is not that card") {
+  const auto [device, related] = GENERATE(table<std::string, std::string>({
+      {"NVIDIA GeForce RTX 4090 Laptop GPU", "rtx-4090"},
+      {"NVIDIA GeForce RTX 4090 D", "rtx-4090"},
+      {"NVIDIA GeForce RTX 3060 Ti", "rtx-3060"},
+      {"NVIDIA GeForce RTX 2060 SUPER", "rtx-2060"},
+      {"GeForce RTX 2060 with Max-Q Design", "rtx-2060"},
+      {"NVIDIA H100 PCIe", "h100"},
+      {"NVIDIA H100 80GB HBM3 MIG 1g.10gb", "h100"},
+      {"NVIDIA H200 NVL", "h200"},
+      {"NVIDIA A100-SXM4-40GB", "a100"},
+  }));
+  CAPTURE(device);
+  CHECK_FALSE(preset_of_device(device).has_value());
+  CHECK(related_preset(device) == related);
 }
 
 TEST_CASE("a missing or broken CUDA plug-in makes the back end unavailable") {

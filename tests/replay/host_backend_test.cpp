@@ -4,7 +4,7 @@
 
 #include "contract.hpp"
 #include "fixtures.hpp"
-#include "offsim/replay/host/imitation.hpp"
+#include "offsim/replay/host/slowed_machine.hpp"
 #include "support/catch.hpp"
 
 namespace offsim {
@@ -61,25 +61,22 @@ TEST_CASE("a pageable copy is complete when the call returns") {
 TEST_CASE("stretching keeps the target's ratio of compute to copy") {
   // On `ideal`, 10 MB cross the link in 1 ms.
   const double compute_ms = GENERATE(0.1, 1.0, 10.0);
-  const host::Imitation imitation =
-      host::imitate(equal_blocks(8, "10MB", compute_ms), preset("ideal"), kRates);
-  const double copy_seconds = 10e6 / imitation.model.machine.pinned_upload_rate.value;
-  CHECK(to_seconds(imitation.model.kernel_times[0]) / copy_seconds == Approx(compute_ms).epsilon(0.001));
-  CHECK(imitation.model.machine.pinned_upload_rate.value <= kRates.copy_rate / 4);
+  const host::SlowedMachine slowed =
+      host::slow_down(equal_blocks(8, "10MB", compute_ms), preset("ideal"), kRates);
+  const double copy_seconds = 10e6 / slowed.model.machine.pinned_upload_rate.value;
+  CHECK(to_seconds(slowed.model.kernel_times[0]) / copy_seconds == Approx(compute_ms).epsilon(0.001));
+  CHECK(slowed.model.machine.pinned_upload_rate.value <= kRates.copy_rate / 4);
 }
 
-TEST_CASE("a busy computer is reported, and a quiet one is not") {
-  const Workload workload = equal_blocks(2, "1MB", 1);
-  host::Rates busy = kRates;
-  busy.core_share = 0.5;
-  CHECK_THAT(host::imitate(workload, preset("ideal"), busy).model.notes.back(), Says("50% of a core"));
-  CHECK_THAT(host::imitate(workload, preset("ideal"), kRates).model.notes.back(), Says("not a GPU result"));
+TEST_CASE("a slowed machine says that it gives no GPU result") {
+  CHECK_THAT(host::slow_down(equal_blocks(2, "1MB", 1), preset("ideal"), kRates).model.notes.back(),
+             Says("not a GPU result"));
 }
 
 TEST_CASE("a kernel that takes no time on the target is predicted to take the time of its reading") {
-  const host::Imitation imitation = host::imitate(equal_blocks(8, "10MB", 0), preset("ideal"), kRates);
-  CHECK(imitation.activation_products[KernelId(0)] == 0);
-  CHECK(to_seconds(imitation.model.kernel_times[0]) == Approx(10e6 / 2e9 + 2e-7));
+  const host::SlowedMachine slowed = host::slow_down(equal_blocks(8, "10MB", 0), preset("ideal"), kRates);
+  CHECK(slowed.activation_products[KernelId(0)] == 0);
+  CHECK(to_seconds(slowed.model.kernel_times[0]) == Approx(10e6 / 2e9 + 2e-7));
 }
 
 }  // namespace offsim

@@ -63,6 +63,21 @@ TEST_CASE("a replay that would not fit RAM is refused before anything is allocat
                     Says("of RAM") && Says("lower --scale"));
 }
 
+TEST_CASE("a replay whose timeline would not fit RAM is refused") {
+  const Workload workload = equal_blocks(5000, "1", 0, 1'000'000);
+  const auto backend = make_host_backend();
+  Replayer replayer(*backend, workload, preset("ideal"));
+  CHECK_THROWS_WITH(replayer.replay(lower(workload, "resident")), Says("of RAM") && Says("lower --steps"));
+}
+
+TEST_CASE("a schedule that does not fit the device is refused before the reference runs") {
+  const Workload workload = equal_blocks(8, "10kB", 0);
+  LaggingBackend backend(Lagging::ComputeStream, Bytes(30'000));
+  Replayer replayer(backend, workload, preset("ideal"));
+  CHECK_THROWS_WITH(replayer.replay(lower(workload, "resident")), Says("of device memory"));
+  CHECK(backend.peak_device() == Bytes(0));
+}
+
 TEST_CASE("a replay that would run for more than a day is refused") {
   const Workload workload = equal_blocks(2, "10kB", 1e8);
   const auto backend = make_host_backend();

@@ -85,6 +85,7 @@ function replayVerdict({ summary, tables }) {
   return [
     isOnHost && element("p.bad", `This is a replay on the host${scale}${stretch}. It is not a GPU result.`),
     !isOnHost && summary.device && element("p", `Replayed on ${summary.device}${scale}.`),
+    summary.inconclusive && element("p.bad", "The times are inconclusive: the computer did not keep its calibrated pace."),
     figures([
       ["predicted", timeText(predicted)],
       ["measured", timeText(measured)],

@@ -7,7 +7,7 @@ target_compile_options(fake_cuda PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-p
 add_library(cuda_checks OBJECT kernels_test.cpp ../contract.cpp ../fixtures.cpp)
 target_link_libraries(cuda_checks PUBLIC offsim_cuda_host test_support)
 
-add_executable(test_cuda arena_test.cpp fake_gpu_test.cpp)
+add_executable(test_cuda arena_test.cpp calibrate_test.cpp fake_gpu_test.cpp)
 target_link_libraries(test_cuda PRIVATE cuda_checks offsim_cuda_host fake_cuda)
 add_test(NAME cuda COMMAND test_cuda)
 set_tests_properties(cuda PROPERTIES COST 10)  # the longest starts first

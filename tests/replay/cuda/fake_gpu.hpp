@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 
 // Controls the stand-in for the CUDA runtime. It refuses what CUDA refuses, and runs queued work in
 // an order that CUDA allows and that a careless caller does not expect.
@@ -23,12 +24,15 @@ struct Gpu {
   int devices = 1;
   int capability = 90;
   std::int64_t memory = std::int64_t{1} << 30;
+  std::int64_t pinned_limit = INT64_MAX;
+  std::string name = "stand-in GPU";
   std::int64_t failing_call = -1;  // counted from 0; calls that release something never fail
 };
 
 void install(const Gpu& gpu);
 std::int64_t calls_made();
 std::int64_t live_resources();
+std::int64_t most_pinned();  // at any time since `install`
 
 // For the other parts of the stand-in.
 bool call_fails();

@@ -2,8 +2,8 @@
 
 #include "../contract.hpp"
 #include "../fixtures.hpp"
+#include "installed.hpp"
 #include "offsim/core/error.hpp"
-#include "offsim/replay/calibration/calibrate.hpp"
 #include "offsim/replay/cuda/cuda_backend.hpp"
 #include "offsim/replay/cuda/kernel_plan.hpp"
 #include "offsim/replay/replay.hpp"
@@ -13,20 +13,11 @@
 namespace offsim {
 namespace {
 
+using fake::Installed;
+using fake::open;
 using fake::Order;
 
 constexpr ReplayOptions kOneRun{.repeats = 1, .verify = false, .time_groups = false};
-
-// The stand-in for one test, after which nothing may be left of it.
-struct Installed {
-  explicit Installed(const fake::Gpu& gpu) { fake::install(gpu); }
-  ~Installed() {
-    CHECK(fake::live_resources() == 0);
-    fake::install({});
-  }
-};
-
-std::unique_ptr<Backend> open() { return cuda::make_backend({.settle = {}}); }
 
 // Kernels sized for this rate are small enough for the CPU.
 Machine slow_machine() {
@@ -130,23 +121,13 @@ TEST_CASE("the replayer's machine has no caching allocator and measured call cos
   CHECK(machine.device_memory == kGiB);
 }
 
-TEST_CASE("a calibrated machine measures the hardware and keeps PyTorch's costs from a preset") {
-  const Installed gpu({});
-  const Calibration calibration = calibrate(*open(), {.largest_copy = kMiB, .product_side = 32});
-  const Machine machine = parse_machine(machine_to_json(calibration.machine), "machine.json");
-  const Machine typical = preset(calibration.preset);
-  for (const auto member : {&Machine::pinned_upload_rate, &Machine::pageable_download_rate,
-                            &Machine::pin_rate, &Machine::matmul_rate, &Machine::disk_write_rate}) {
-    const Figure& rate = machine.*member;
-    CHECK(rate.basis == Basis::Measured);
-    CHECK((0 < rate.slow && rate.slow <= rate.value && rate.value <= rate.fast));
-  }
-  for (const auto member : {&Machine::launch_cost, &Machine::copy_call_cost, &Machine::hook_cost}) {
-    CHECK((machine.*member).value == (typical.*member).value);
-    CHECK((machine.*member).basis == (typical.*member).basis);
-  }
-  CHECK(machine.caching_allocators);
-  CHECK(machine.device_memory == kGiB);
+TEST_CASE("a replay beyond the pinning limit says what to lower") {
+  const Installed gpu({.pinned_limit = 200'000});
+  const auto backend = open();
+  const Workload workload = equal_blocks(5, "100kB", 0.01, 1);
+  Replayer replayer(*backend, workload, slow_machine());
+  CHECK_THROWS_WITH(replayer.replay(lower(workload, "prefetch"), kOneRun),
+                    Says("cudaHostAlloc") && Says("lower --scale"));
 }
 
 TEST_CASE("a layer-table row becomes products that take its time, less the reading of its weight") {

@@ -51,6 +51,7 @@ struct State {
   std::mt19937 random;
   std::int64_t calls = 0;
   std::int64_t resources = 0;
+  std::int64_t most_pinned = 0;
   std::vector<cudaStream_t> streams;
   Blocks device, pinned;
 } state;
@@ -88,11 +89,13 @@ bool holds(const Blocks& blocks, const void* pointer, std::int64_t bytes) {
   return start + bytes <= block->first + block->second;
 }
 
-std::int64_t free_memory() {
-  std::int64_t bytes = state.gpu.memory;
-  for (const auto& block : state.device) bytes -= block.second;
+std::int64_t bytes_in(const Blocks& blocks) {
+  std::int64_t bytes = 0;
+  for (const auto& block : blocks) bytes += block.second;
   return bytes;
 }
+
+std::int64_t free_memory() { return state.gpu.memory - bytes_in(state.device); }
 
 void* allocate(Blocks& blocks, std::size_t bytes) {
   auto* block = static_cast<std::byte*>(operator new(bytes, kAlignment));
@@ -147,11 +150,12 @@ cudaError_t copy(void* to, const void* from, std::int64_t bytes, cudaMemcpyKind 
 void install(const Gpu& gpu) {
   state.gpu = gpu;
   state.random.seed(gpu.seed);
-  state.calls = 0;
+  state.calls = state.most_pinned = 0;
 }
 
 std::int64_t calls_made() { return state.calls; }
 std::int64_t live_resources() { return state.resources; }
+std::int64_t most_pinned() { return state.most_pinned; }
 bool call_fails() { return state.calls++ == state.gpu.failing_call; }
 void count_resource(int change) { state.resources += change; }
 bool is_device_memory(const void* start, std::int64_t bytes) { return holds(state.device, start, bytes); }
@@ -190,7 +194,10 @@ cudaError_t cudaSetDevice(int /*device*/) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
-  return call([&] { *properties = {.name = "stand-in GPU"}; });
+  return call([&] {
+    *properties = {};
+    state.gpu.name.copy(properties->name, sizeof properties->name - 1);
+  });
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int /*device*/) {
@@ -215,7 +222,13 @@ cudaError_t cudaMalloc(void** block, std::size_t bytes) {
 }
 
 cudaError_t cudaHostAlloc(void** block, std::size_t bytes, unsigned /*flags*/) {
-  return call([&] { *block = allocate(state.pinned, bytes); });
+  return call([&] {
+    const std::int64_t pinned = bytes_in(state.pinned) + static_cast<std::int64_t>(bytes);
+    if (pinned > state.gpu.pinned_limit) return cudaErrorMemoryAllocation;
+    state.most_pinned = std::max(state.most_pinned, pinned);
+    *block = allocate(state.pinned, bytes);
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaFree(void* block) { return release(state.device, block); }

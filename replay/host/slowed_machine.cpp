@@ -1,4 +1,4 @@
-#include "offsim/replay/host/imitation.hpp"
+#include "offsim/replay/host/slowed_machine.hpp"
 
 #include <fmt/format.h>
 
@@ -18,7 +18,6 @@ constexpr double kReadingShare = 0.5;
 // A schedule may wait once for each weight, and waking a thread takes tens of microseconds.
 constexpr double kSecondsPerWeight = 250e-6;
 constexpr double kShortestRunSeconds = 0.05;
-constexpr double kQuietCoreShare = 0.9;
 
 constexpr std::array kLinkRates{&Machine::pinned_upload_rate, &Machine::pinned_download_rate,
                                 &Machine::pageable_upload_rate, &Machine::pageable_download_rate};
@@ -107,27 +106,21 @@ Machine describe_host(const Machine& target, const Rates& rates, double stretch)
 
 }  // namespace
 
-Imitation imitate(const Workload& workload, const Machine& target, const Rates& rates) {
+SlowedMachine slow_down(const Workload& workload, const Machine& target, const Rates& rates) {
   const Table<KernelId, Demand> demands = find_demands(workload, target, rates);
   const double stretch = choose_stretch(demands, target, rates);
-  Imitation imitation{.model = {.machine = describe_host(target, rates, stretch), .stretch = stretch}};
+  SlowedMachine slowed{.model = {.machine = describe_host(target, rates, stretch), .stretch = stretch}};
   for (const Demand& demand : demands) {
     const double spare = std::max(0.0, demand.target_seconds * stretch - demand.least_seconds);
     const double products = std::round(spare / rates.product_cost);
-    imitation.model.kernel_times.push_back(
-        from_seconds(demand.least_seconds + products * rates.product_cost));
-    imitation.activation_products.add(static_cast<std::int64_t>(products));
+    slowed.model.kernel_times.push_back(from_seconds(demand.least_seconds + products * rates.product_cost));
+    slowed.activation_products.add(static_cast<std::int64_t>(products));
   }
-  imitation.model.notes.push_back(fmt::format(
+  slowed.model.notes.push_back(fmt::format(
       "This is a host replay, not a GPU result: time is stretched {:.1f} times so that this computer "
       "keeps the ratio of compute to copy of {}.",
       stretch, target.name));
-  if (rates.core_share < kQuietCoreShare) {
-    imitation.model.notes.push_back(fmt::format(
-        "Other programs leave kernels {:.0f}% of a core, so expect the run to be slower than predicted.",
-        100 * rates.core_share));
-  }
-  return imitation;
+  return slowed;
 }
 
 }  // namespace offsim::host

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+#include "offsim/core/units.hpp"
+
+// What this computer, or the container around this process, leaves for a replay or a calibration.
+namespace offsim {
+
+struct HostRam {
+  Bytes total;
+  Bytes available;  // what this process can still take without swapping or being killed
+};
+
+// The computer's RAM, under the limits of this process's control group and its parents (version 1 or 2).
+// None without /proc. `root` is the folder that holds proc/ and sys/.
+std::optional<HostRam> host_ram(const std::filesystem::path& root = "/");
+
+// Throws an InputError if `needed` is more than is available. `remedy` ends its message.
+void require_ram(Bytes needed, std::string_view remedy = "lower --scale");
+
+// TMPDIR, or else /tmp.
+std::filesystem::path scratch_parent();
+
+// Whether files in `folder` lie in RAM, as on a tmpfs.
+bool is_in_ram(const std::filesystem::path& folder);
+
+}  // namespace offsim
