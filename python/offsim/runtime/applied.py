@@ -47,7 +47,7 @@ class Applied:
     @property
     def on_demand_bytes(self) -> int:
         """Uploaded outside the plan so far, because the model departed from the recording."""
-        return self._installation.conductor.on_demand_bytes if self._installation else 0
+        return self._installation.runner.on_demand_bytes if self._installation else 0
 
     def remove(self) -> None:
         """Leaves the model with no hooks, and its weights in ordinary memory on the CPU."""

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from offsim.errors import InputError
 from offsim.files import Json
 from offsim.recorder.recording import OTHER_ENTRIES
-from offsim.runtime.conductor import Conductor
 from offsim.runtime.device import open_device
 from offsim.runtime.hooks import Hook, Outline, Region, region_of
 from offsim.runtime.matching import Match
+from offsim.runtime.pass_runner import PassRunner
 from offsim.runtime.program import Program
 from offsim.runtime.weights import Weight, away_class
 
@@ -46,7 +46,7 @@ class Installation:
         self._lowered, self._found, self._reinstall = lowered, found, reinstall
         self._program = Program(lowered)
         self.device = open_device(device, lowered["streams"], lowered["events"])
-        self.conductor = Conductor(self._program, found.weights, self.device, lowered["modules"])
+        self.runner = PassRunner(self._program, found.weights, self.device, lowered["modules"])
         self._sites: dict[tuple[int, str], Site] = {}
         self._hooks: list[Hook] = []
         self._outlines: dict[int, Outline] = {}  # by the id of a component's root
@@ -67,17 +67,17 @@ class Installation:
         self._close()
         for weight in (*self._found.weights, *self._found.unplanned):
             weight.restore()
-        self.conductor.interpreter.clear()
+        self.runner.interpreter.clear()
         self.device.empty_cache()
 
     def _place_weights(self, device: torch.device) -> None:
-        classes = {base: away_class(base, device, self.conductor.trap) for base in (Tensor, nn.Parameter)}
+        classes = {base: away_class(base, device, self.runner.trap) for base in (Tensor, nn.Parameter)}
         for weight in (*self._found.weights, *self._found.unplanned):
             weight.adopt(classes[weight.own_class])
         self.device.empty_cache()  # the model may have been on the device
-        self.conductor.interpreter.set_up()
+        self.runner.interpreter.set_up()
         for weight in self._found.unplanned:
-            self.conductor.interpreter.borrow(weight)
+            self.runner.interpreter.borrow(weight)
             weight.is_fixed = True
 
     def _find_sites(self) -> None:
@@ -111,11 +111,11 @@ class Installation:
 
     def _add_hooks(self, regions: list[Region]) -> None:
         components = {site.component for site in self._sites.values()}
-        self.conductor.expect(components, {module for module, method in self._sites if method == "forward"})
+        self.runner.expect(components, {module for module, method in self._sites if method == "forward"})
         for index in components:
             if region_of(self._found.roots[index]):
                 name = self._lowered["components"][index]["name"]
-                self.conductor.warn(
+                self.runner.warn(
                     f"compiled {name}",
                     f"{name} is compiled as a whole and its weights move, so it runs eagerly; compile "
                     "its blocks, as compile_repeated_blocks() does",
@@ -134,18 +134,18 @@ class Installation:
             self._outlines[root] = Outline(self._found.modules[root])
 
     def _on_call(self, site: Site, method: Callable[..., Any], args: tuple[Any, ...], kwargs: Json) -> Any:
-        conductor = self.conductor
-        if not conductor.is_in_call():
+        runner = self.runner
+        if not runner.is_in_call():
             if site.module in self._outlines and self._outlines[site.module].has_changed():
                 return self._reinstall()._on_call(site, method, args, kwargs)
             call = partial(self._on_call, site, method, args, kwargs)
-            return conductor.run_pass(site.component, site.entry, site.label, call)
+            return runner.run_pass(site.component, site.entry, site.label, call)
         if site.method != "forward":
             return method(*args, **kwargs)
-        conductor.reach((site.module, False))
+        runner.reach((site.module, False))
         if site.compiled_weights:
-            result = conductor.run_whole(site.compiled_weights, partial(method, *args, **kwargs))
+            result = runner.run_whole(site.compiled_weights, partial(method, *args, **kwargs))
         else:
             result = method(*args, **kwargs)
-        conductor.reach((site.module, True))
+        runner.reach((site.module, True))
         return result

@@ -12,14 +12,14 @@ from torch.utils._pytree import tree_leaves
 from offsim.errors import PlanWarning
 from offsim.runtime.device import Device
 from offsim.runtime.interpreter import Interpreter
-from offsim.runtime.itinerary import Itinerary
+from offsim.runtime.pass_selector import PassSelector
 from offsim.runtime.program import BEGIN, END, Action, Marker, Program, Routine, without_wasted_uploads
 from offsim.runtime.weights import Weight
 
 ON_DEMAND = "The result is right, but weights are uploaded on demand, which is slower than predicted"
 
 
-class Conductor:
+class PassRunner:
     """A routine always runs whole and in order, so the hazard check holds whatever the model calls."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Conductor:
         self._program = program
         self._weights = {id(weight.tensor): weight for weight in weights}
         self._module_names = module_names
-        self._itinerary = Itinerary([])
+        self._selector = PassSelector([])
         self._steps_of: dict[Routine, list[tuple[Marker, list[Action]]]] = {}
         self._warned: set[str] = set()
         self._lock = threading.RLock()
@@ -45,7 +45,7 @@ class Conductor:
 
     def expect(self, components: set[int], modules: set[int]) -> None:
         """Names what has hooks. The markers of other modules have no actions."""
-        self._itinerary = Itinerary([it for it in self._program.stages if it.component in components])
+        self._selector = PassSelector([it for it in self._program.stages if it.component in components])
         for routine in self._program.routines:
             steps = [it for it in routine.steps if it[0][0] in modules or it[0] in (BEGIN, END)]
             self._steps_of[routine] = steps
@@ -72,14 +72,14 @@ class Conductor:
                 return result
             except BaseException:
                 self._is_stale = True
-                self._itinerary.restart()
+                self._selector.restart()
                 raise
             finally:
                 self._caller, self._steps, self._is_unplanned = None, [], False
 
     def _begin(self, component: int, entry: str, label: str) -> Routine | None:
         self.interpreter.follow_current_stream()
-        routine, in_order = self._itinerary.advance(component, entry)
+        routine, in_order = self._selector.advance(component, entry)
         if routine is None:
             self._is_unplanned = True
             self.warn(label, f"the plan has no call of {label}. {ON_DEMAND}")
@@ -91,7 +91,7 @@ class Conductor:
         if self._previous is None:
             follows = self._is_fresh and routine.before == self._program.start
         else:
-            follows = self._itinerary.are_neighbours(self._previous, routine)
+            follows = self._selector.are_neighbours(self._previous, routine)
         if self._is_stale or not follows:
             self.interpreter.reach(routine.before, reload=self._is_stale)
         self._is_fresh = self._is_stale = False

@@ -7,7 +7,7 @@ from offsim.runtime.program import Routine, Stage
 LONGEST_PERIOD = 4  # passes; guidance alternates two or three kinds
 
 
-class Itinerary:
+class PassSelector:
     def __init__(self, stages: list[Stage]) -> None:
         self._stages = stages
         self._entries = [{each.entry: each for each in reversed(stage.passes)} for stage in stages]
