@@ -1,12 +1,15 @@
 """Tiny models with their plans, and what a plan's program expects of the fake GPU."""
 
 import copy
+import ctypes
 import itertools
 import json
 import sys
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+from torch import nn
 
 import offsim
 from command_line import ROOT
@@ -16,6 +19,68 @@ from observe_offload.fake_cuda import FakeCuda
 from observe_offload.models import CASES
 
 PASSES = 4
+
+
+def array_at(address, like):
+    kind = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}[like.dtype]
+    return np.ctypeslib.as_array((kind * like.numel()).from_address(address))
+
+
+class RawScale(nn.Module):
+    """Takes all addresses and then runs its kernel, as Triton's launcher does."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.rand(width)), nn.Parameter(torch.rand(width))
+
+    def forward(self, x):
+        tensors = self.weight, self.bias, x, (out := torch.empty_like(x))
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        weight, bias, source, target = map(array_at, addresses, tensors)
+        target[:] = (source.reshape(-1, len(weight)) * weight + bias).ravel()
+        return out
+
+
+def add_to_data(tensor, values):
+    tensor.data += values
+
+
+def set_row(tensor, values):
+    tensor[0] = values[0]
+
+
+def assign_and_undo(tensor, values):
+    old = tensor.data
+    tensor.data = values
+    tensor.data = old.add_(values)
+
+
+def write_to_address(tensor, values):
+    array_at(tensor.data_ptr(), tensor)[:] = 0.5
+
+
+# Each changes `tensor`, given values of its shape and type.
+WRITES = {
+    "in place": lambda tensor, values: tensor.add_(values),
+    "by a number": lambda tensor, values: tensor.mul_(0.5),
+    "copy": lambda tensor, values: tensor.copy_(values, non_blocking=True),
+    "data": lambda tensor, values: tensor.data.add_(values),
+    "data +=": add_to_data,
+    "data =": lambda tensor, values: setattr(tensor, "data", values),
+    "data = from the old": lambda tensor, values: setattr(tensor, "data", tensor.data * values),
+    "data = and back": assign_and_undo,
+    "detach": lambda tensor, values: tensor.detach().mul_(values),
+    "data of detach": lambda tensor, values: tensor.detach().data.copy_(values),
+    "view": lambda tensor, values: tensor.view(-1)[1:].zero_(),
+    "data of a view": lambda tensor, values: tensor[1:].data.add_(values[1:]),
+    "view by a function": lambda tensor, values: torch.flatten(tensor).fill_(0.25),
+    "chunk": lambda tensor, values: tensor.chunk(2)[1].mul_(0.5),
+    "item": set_row,
+    "out": lambda tensor, values: torch.mul(values, 2, out=tensor),
+    "foreach": lambda tensor, values: torch._foreach_add_([tensor], [values]),
+    "init": lambda tensor, values: nn.init.constant_(tensor, 0.125),
+    "address": write_to_address,
+}
 
 
 class Subject:

@@ -2,13 +2,16 @@
 
 `fake_accelerator` labels whole storages, as the libraries move them. This one follows addresses. Every
 tensor really lives on the CPU, and races are judged by happens-before with vector clocks, so whatever the
-timing. Activations are not followed.
+timing. That includes the host's writes to pinned memory, which an upload reads when it runs and not when it
+is issued. Activations are not followed: they only remember whether the device or the host computed them.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,15 +20,18 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._C import TensorBase
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from offsim.recorder.tensors import byte_range, tensors_in, written_arguments
 
 Clock = dict[int, int]  # how many of each stream's operations are known to be done
 Access = tuple[int, int, int, bool]  # first address, end, stream, and whether it writes
 EVERYWHERE = 0, 1 << 63
 POISON = 0xFF  # NaN in every floating-point type
 CUDA_ERROR_INVALID_VALUE = 1
+CUDA_ERROR_MEMORY_ALLOCATION = 2
 
 
 def merge(clock: Clock, other: Clock) -> None:
@@ -85,12 +91,18 @@ class FakeCuda:
         self.hazards: list[str] = []
         self.registered: dict[int, int] = {}  # address and size
         self.can_register = True
+        self.pinned_limit = 1 << 63  # in bytes, for registered and allocated memory together
+        self.last_error = 0  # which the next launch reports and clears
         self.device_bytes = self.peak_device_bytes = 0
         self.host_clock: Clock = {}
         self.streams = [Stream(self, 0)]
         self.current = self.streams[0]
         self.compute_streams = {0}  # whose pools also give out activations
         self._blocks: dict[int, Block] = {}
+        self._queued_reads: dict[Access, int] = {}  # of registered memory, by uploads
+        self.computed_on_device: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def load(self, *models: nn.Module) -> None:
         """Takes the weights to be on the host, where no kernel can read them."""
@@ -134,18 +146,38 @@ class FakeCuda:
             block.pool.retired[key] = max(time, block.pool.retired.get(key, 0))
 
     def block_of(self, tensor: Tensor) -> Block | None:
-        address = tensor.data_ptr() if tensor.numel() and not tensor.is_meta else -1
+        address = TensorBase.data_ptr(tensor) if tensor.numel() and not tensor.is_meta else -1
         return next((block for block in self._blocks.values() if address in block.addresses), None)
 
+    def is_on_device(self, tensor: Tensor) -> bool | None:
+        """None for one that could be anywhere, such as a test's input."""
+        if block := self.block_of(tensor):
+            return block.pool is not None
+        return self.computed_on_device.get(TensorBase.untyped_storage(tensor))
+
     def touch(self, tensor: Tensor, block: Block, writes: bool) -> None:
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-        start = tensor.data_ptr()
-        end = start + (last + 1) * tensor.element_size()
+        start, end = addresses_of(tensor)
         clock, number = self.current.now(), self.current.number
         for (first, stop, stream, wrote), time in block.accesses.items():
             if (writes or wrote) and first < end and start < stop and time > clock.get(stream, 0):
                 self.hazards.append("reuse" if writes else "unwaited")
         block.accesses[start, end, number, writes] = clock[number]
+
+    def write_on_host(self, tensor: Tensor) -> None:
+        start, end = addresses_of(tensor)
+        block = self.block_of(tensor)
+        reads = self._queued_reads | (block.accesses if block else {})
+        for (first, stop, stream, _), time in reads.items():
+            if first < end and start < stop and time > self.host_clock.get(stream, 0):
+                self.hazards.append("written before its upload ran")
+
+    def fail(self, error: int) -> int:
+        self.last_error = error
+        return error
+
+    def can_pin(self, size: int) -> bool:
+        allocated = sum(len(block.addresses) for block in self._blocks.values() if block.is_pinned)
+        return sum(self.registered.values()) + allocated + size <= self.pinned_limit
 
     def tick(self) -> None:
         self.current.clock[self.current.number] = self.current.clock.get(self.current.number, 0) + 1
@@ -153,33 +185,53 @@ class FakeCuda:
     def transfer(self, target: Tensor, source: Tensor, blocking: bool) -> bool:
         """Whether the copy is not a kernel."""
         to, origin = self.block_of(target), self.block_of(source)
-        if to is None or (to.pool and origin and origin.pool):
-            return False
-        if to.pool is None:
-            if origin and origin.pool:
+        to_device, from_device = self.is_on_device(target), self.is_on_device(source)
+        if not to_device and (to or not from_device) and (to or origin):
+            if from_device:
                 self.log.append(("download", source.nbytes))
+                self.tick()
+            if origin and origin.pool:
+                self.touch(source, origin, writes=False)
+            if from_device and blocking:
+                merge(self.host_clock, self.current.now())
+            self.write_on_host(target)
             return True
-        first, end = source.data_ptr(), source.data_ptr() + source.nbytes
+        if not to_device or from_device or not (to or origin):
+            return False
+        first, end = addresses_of(source)
         is_registered = any(start <= first and end <= start + size for start, size in self.registered.items())
         is_pinned = is_registered or bool(origin and origin.is_pinned)
         self.log.append(("upload", source.nbytes, self.current.number, blocking, is_pinned))
         self.tick()
-        self.touch(target, to, writes=True)
+        if to:
+            self.touch(target, to, writes=True)
+        if is_pinned:  # pageable memory is read before the call returns
+            reads = origin.accesses if origin and origin.is_pinned else self._queued_reads
+            reads[first, end, self.current.number, False] = self.current.clock[self.current.number]
         if blocking:
             merge(self.host_clock, self.current.clock)
         return True
 
-    def launch(self, operands: list[Tensor]) -> None:
+    def launch(self, operands: list[Tensor], written: list[Tensor]) -> bool | None:
+        """Whether it ran on the device. Outside a model's call, the host may compute on its own tensors."""
+        places = set(map(self.is_on_device, operands))
+        if False in places and True not in places and not is_in_module_call():
+            for tensor in written:
+                self.write_on_host(tensor)
+            return False
+        if error := self.last_error:
+            self.last_error = 0
+            raise RuntimeError(f"CUDA error {error}")
         self.tick()
         for tensor in operands:
-            if (block := self.block_of(tensor)) is None:
-                continue
-            if block.pool is None:
+            block = self.block_of(tensor)
+            if self.is_on_device(tensor) is False and (block or tensor.dim()):
                 self.hazards.append("absent")
-            else:
-                self.touch(tensor, block, writes=False)
-            if self.log[-1:] != [("launch",)]:
+            elif block:
+                self.touch(tensor, block, writes=any(tensor is each for each in written))
+            if block and self.log[-1:] != [("launch",)]:
                 self.log.append(("launch",))
+        return True if True in places else None
 
     def new_stream(self, *_: object) -> Stream:
         self.streams.append(Stream(self, len(self.streams)))
@@ -199,7 +251,9 @@ class FakeCuda:
 
         overlaps = any(pages(address, size) & pages(*other) for other in self.registered.items())
         if not self.can_register or overlaps or size == 0:
-            return CUDA_ERROR_INVALID_VALUE
+            return self.fail(CUDA_ERROR_INVALID_VALUE)
+        if not self.can_pin(size):
+            return self.fail(CUDA_ERROR_MEMORY_ALLOCATION)
         self.registered[address] = size
         return 0
 
@@ -237,8 +291,21 @@ class FakeCuda:
             yield self
 
 
+def addresses_of(tensor: Tensor) -> tuple[int, int]:
+    start = TensorBase.data_ptr(tensor)
+    return start, start + len(byte_range(tensor))
+
+
+def is_in_module_call() -> bool:
+    return any(frame.f_code is nn.Module._call_impl.__code__ for frame, _ in traceback.walk_stack(None))
+
+
 def is_cuda(value: object) -> bool:
     return isinstance(value, str | torch.device) and str(value).startswith("cuda")
+
+
+def has_own_handler(kind: type[Tensor]) -> bool:
+    return kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
 
 
 class Placement(TorchFunctionMode):
@@ -249,17 +316,26 @@ class Placement(TorchFunctionMode):
         self.gpu = gpu
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if set(types) - {Tensor, nn.Parameter} and torch._C._is_torch_function_enabled():
+        if any(map(has_own_handler, types)) and torch._C._is_torch_function_enabled():
             return NotImplemented  # so that the subclass goes first, with this mode still in force
         kwargs = dict(kwargs or {})
         on_device, is_pinned = is_cuda(kwargs.get("device")), kwargs.pop("pin_memory", False)
         if on_device:
             kwargs["device"] = "cpu"
+        if is_pinned and not self.gpu.can_pin(args[0]):
+            raise RuntimeError(f"CUDA error {self.gpu.fail(CUDA_ERROR_MEMORY_ALLOCATION)}")
+        if func is Tensor.get_device:
+            return 0 if self.gpu.is_on_device(args[0]) else -1
+        if func is Tensor.cpu and self.gpu.is_on_device(args[0]):
+            return torch.empty_like(args[0], device="cpu").copy_(args[0])
         if func in (Tensor.to, torch._C._nn._parse_to):
             args = ["cpu" if is_cuda(each) else each for each in args]
         result = func(*args, **kwargs)
         if func is torch.empty and result.dtype == torch.uint8:
-            self.gpu.follow(result.fill_(POISON), self.gpu.current if on_device else None, is_pinned)
+            ctypes.memset(result.data_ptr(), POISON, result.nbytes)
+            self.gpu.follow(result, self.gpu.current if on_device else None, is_pinned)
+        if on_device and isinstance(result, Tensor):
+            self.gpu.computed_on_device[TensorBase.untyped_storage(result)] = True
         return result
 
 
@@ -273,6 +349,12 @@ class Kernels(TorchDispatchMode):
         without_kernel = aten.set_, aten.empty, aten.empty_like, aten._has_compatible_shallow_copy_type
         if func is aten.copy_.default and self.gpu.transfer(args[0], args[1], not any(args[2:])):
             return func(*args, **(kwargs or {}))
-        if not func.is_view and func.overloadpacket not in without_kernel:
-            self.gpu.launch([each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)])
-        return func(*args, **(kwargs or {}))
+        if func.is_view or func.overloadpacket in without_kernel:
+            return func(*args, **(kwargs or {}))
+        operands = tensors_in([args, kwargs])
+        on_device = self.gpu.launch(operands, written_arguments(func, args, kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        for tensor in tensors_in(result) if on_device is not None else ():
+            if not any(tensor is each for each in operands):
+                self.gpu.computed_on_device[TensorBase.untyped_storage(tensor)] = on_device
+        return result

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from offsim.errors import InputError, PlanWarning
 from offsim.options import Source
 from offsim.recorder.inventory import without_compile_wrapper
-from offsim.runtime.device import choose_device
-from offsim.runtime.hooks import regions_below
+from offsim.runtime.device import MIB, choose_device
+from offsim.runtime.hooks import refuse_copying, regions_below
 from offsim.runtime.installation import Installation
 from offsim.runtime.matching import APPLIED_ATTRIBUTE, match, members_of
 from offsim.runtime.plan_source import PlanSource
-
-MIB = 1 << 20
 
 
 class Applied:
@@ -47,10 +45,12 @@ class Applied:
     @property
     def on_demand_bytes(self) -> int:
         """Uploaded outside the plan so far, because the model departed from the recording."""
-        return self._installation.runner.on_demand_bytes if self._installation else 0
+        return self._installation.runner.loans.uploaded_bytes if self._installation else 0
 
     def remove(self) -> None:
         """Leaves the model with no hooks, and its weights in ordinary memory on the CPU."""
+        if self._installation and self._installation.runner.is_in_call():
+            raise InputError("the plan cannot be removed while the model runs; do that after its call")
         installation, self._installation = self._installation, None
         while self._roots:
             attributes = vars(self._roots.pop())
@@ -94,22 +94,27 @@ class Applied:
         )
         self._roots = list(dict.fromkeys(map(without_compile_wrapper, found.roots)))
         for root in self._roots:
-            guards = {"_apply": partial(self._refuse_moving, root), "__reduce_ex__": _refuse_copying}
+            guards = {"_apply": partial(self._convert, root), "__reduce_ex__": refuse_copying}
             vars(root).update({APPLIED_ATTRIBUTE: self, **guards})
         return installation
 
     def _reinstall(self) -> Installation:
         self.remove()
-        return self._install()
+        try:
+            return self._install()
+        except InputError as error:
+            raise InputError(
+                f"the model's modules have changed, so its plan was removed and it is on the CPU: {error}"
+            ) from None
 
-    def _refuse_moving(self, root: nn.Module, move: Callable[[Tensor], Tensor], **_: Any) -> nn.Module:
-        """Stands in for Module._apply, behind `to`, `cuda` and `half`. What changes nothing is allowed."""
-        for dtype in {tensor.dtype for tensor in (*root.parameters(), *root.buffers())}:
-            probe = torch.empty(0, dtype=dtype, device=self.device)
-            if move(probe) is not probe:
-                raise InputError(
-                    "a plan places this model's weights; call offsim.remove(model) to move or cast it"
-                )
+    def _convert(self, root: nn.Module, convert: Callable[[Tensor], Tensor], **options: Any) -> nn.Module:
+        """Stands in for Module._apply, behind `to`, `cpu` and `half`. A cast is allowed, and a move is not."""
+        probe = torch.empty(0, device=self.device)
+        if convert(probe).device != probe.device:
+            raise InputError("a plan places this model's weights; call offsim.remove(model) to move it")
+        type(root)._apply(root, convert, **options)
+        if self._installation:
+            self._installation.follow_cast(root)
         return root
 
 
@@ -120,10 +125,6 @@ def remove(model: object) -> None:
         raise InputError(f"this {type(model).__name__} runs no plan; pass what offsim.apply was given")
     for applied in plans:
         applied.remove()
-
-
-def _refuse_copying(protocol: int) -> NoReturn:
-    raise InputError("a model that runs a plan cannot be copied or pickled; call offsim.remove(model) first")
 
 
 def _warn(message: str) -> None:

@@ -12,6 +12,7 @@ from offsim.errors import InputError, PlanWarning, UnavailableError
 
 COMPUTE = 0  # the stream on which the model is called
 CUDA_HOST_REGISTER_PORTABLE = 1
+MIB = 1 << 20
 
 
 def empty_bytes(size: int, device: torch.device | str = "cpu", pinned: bool = False) -> Tensor:
@@ -26,6 +27,9 @@ class Device:
         self.device = device
         self.pinned_bytes = 0
 
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
+
     def allocate(self, size: int, stream: int) -> Tensor:
         return empty_bytes(size, self.device)
 
@@ -33,7 +37,7 @@ class Device:
         target.copy_(source, non_blocking=not blocking)
 
     def pin(self, size: int, fill: Callable[[Tensor], None]) -> Tensor:
-        """Host memory that stays page-locked until `close`."""
+        """Host memory that stays page-locked until `close`, if the system allows it."""
         fill(block := empty_bytes(size))
         return block
 
@@ -51,6 +55,7 @@ class Device:
     def record_stream(self, block: Tensor, stream: int) -> None: ...
     def empty_cache(self) -> None: ...
     def join_streams(self) -> None: ...
+    def wait_until_idle(self) -> None: ...
     def close(self) -> None: ...
 
 
@@ -62,7 +67,10 @@ class CudaDevice(Device):
         self._streams += [torch.cuda.Stream(device) for _ in range(streams - 1)]
         self._events = [torch.cuda.Event() for _ in range(events)]
         self._registered: list[Tensor] = []
-        self._can_register = True
+        self._can_register = self._can_stage = True
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.get_device() == self.device.index
 
     def allocate(self, size: int, stream: int) -> Tensor:
         with torch.cuda.stream(self._streams[stream]):
@@ -75,45 +83,47 @@ class CudaDevice(Device):
 
     def pin(self, size: int, fill: Callable[[Tensor], None]) -> Tensor:
         """PyTorch's pinned allocator would round the size up to a power of two."""
-        if self._can_register:
-            # Whole pages of its own, since two registrations may not share one.
-            pages = -(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
-            block = empty_bytes(pages + mmap.PAGESIZE)
-            start = -block.data_ptr() % mmap.PAGESIZE
-            block = block[start : start + pages]
-            fill(block[:size])  # first, so that all cores fault the pages in
-            if self._register(block):
-                self.pinned_bytes += pages
-                return block[:size]
-        fill(block := self.staging_block(size))
-        self.pinned_bytes += 1 << (size - 1).bit_length()
-        return block
-
-    def _register(self, block: Tensor) -> bool:
+        if not self._can_register:
+            return super().pin(size, fill)
+        # Whole pages of its own, since two registrations may not share one.
+        pages = -(-max(size, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+        block = empty_bytes(pages + mmap.PAGESIZE)
+        start = -block.data_ptr() % mmap.PAGESIZE
+        block = block[start : start + pages]
+        fill(block[:size])  # first, so that all cores fault the pages in
         with torch.cuda.device(self.device):
             runtime = torch.cuda.cudart()
-            status = int(
-                runtime.cudaHostRegister(block.data_ptr(), block.nbytes, CUDA_HOST_REGISTER_PORTABLE)
-            )
-            if status == 0:
-                self._registered.append(block)
-                return True
-            # The next launch reports CUDA's last error and clears it, so let that be one of no importance.
-            with contextlib.suppress(RuntimeError):
-                empty_bytes(1, self.device).add_(1)
-        self._can_register = False
-        warnings.warn(
-            f"cudaHostRegister failed with error {status}, so the remaining weights go to PyTorch's pinned "
-            "allocator, which can take twice the RAM; plan with a smaller `pinned`",
-            PlanWarning,
-            stacklevel=2,
-        )
-        return False
+            status = int(runtime.cudaHostRegister(block.data_ptr(), pages, CUDA_HOST_REGISTER_PORTABLE))
+        if status == 0:
+            self._registered.append(block)
+            self.pinned_bytes += pages
+        else:
+            self._can_register = False
+            self._fall_back(f"cudaHostRegister failed with error {status}", "the remaining weights wait in")
+        return block[:size]
 
     def staging_block(self, size: int) -> Tensor:
         """PyTorch does not hand it out again until the copies that read it have run."""
-        with torch.cuda.device(self.device):
-            return empty_bytes(size, pinned=True)
+        if self._can_stage:
+            try:
+                with torch.cuda.device(self.device):
+                    return empty_bytes(size, pinned=True)
+            except RuntimeError:
+                self._can_stage = False
+                self._fall_back("a pinned staging block was refused", "weights are uploaded straight from")
+        return super().staging_block(size)
+
+    def _fall_back(self, failure: str, consequence: str) -> None:
+        # CUDA keeps its last error, and PyTorch has no cudaGetLastError. The next launch reports that
+        # error and clears it, so let that be one of no importance.
+        with contextlib.suppress(RuntimeError):
+            empty_bytes(1, self.device).add_(1)
+        warnings.warn(
+            f"{failure} with {self.pinned_bytes / MIB:.1f} MiB pinned, so {consequence} pageable memory. The "
+            "result is right, but uploads are slower than predicted; plan with a smaller `pinned`",
+            PlanWarning,
+            stacklevel=2,
+        )
 
     def follow_current_stream(self) -> bool:
         current = torch.cuda.current_stream(self.device)
@@ -149,9 +159,15 @@ class CudaDevice(Device):
         for stream in others:
             stream.wait_stream(compute)
 
-    def close(self) -> None:
+    def wait_until_idle(self) -> None:
+        """An upload reads pinned memory when it runs, which can be long after it was issued."""
         for stream in self._streams:
             stream.synchronize()
+        if (current := torch.cuda.current_stream(self.device)) not in self._streams:
+            current.synchronize()
+
+    def close(self) -> None:
+        self.wait_until_idle()
         with torch.cuda.device(self.device):
             while self._registered:
                 block = self._registered.pop()  # alive until it is unregistered

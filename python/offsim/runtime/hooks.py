@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from offsim.errors import InputError
 from offsim.recorder.inventory import without_compile_wrapper
 
 # Called with the wrapped method, and its positional and keyword arguments.
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+def refuse_copying(protocol: int) -> NoReturn:
+    raise InputError("a model that runs a plan cannot be copied or pickled; call offsim.remove(model) first")
 
 
 class Hook:
@@ -27,9 +32,11 @@ class Hook:
         self._wrapper = torch.compiler.disable(call)
         self._wrapper.__wrapped__ = method  # transformers reads the signature of `forward`
         self._attributes[attribute] = self._wrapper
+        self._attributes["__reduce_ex__"] = refuse_copying  # a copy's hook would call the original
 
     def remove(self) -> None:
         self._handler = None  # a hook that was put on top of this one now calls straight through
+        self._attributes.pop("__reduce_ex__", None)
         if self._attributes.get(self._name) is not self._wrapper:
             return
         if self._hidden is None:

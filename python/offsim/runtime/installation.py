@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from offsim.errors import InputError
 from offsim.files import Json
+from offsim.recorder.inventory import without_compile_wrapper
 from offsim.recorder.recording import OTHER_ENTRIES
-from offsim.runtime.device import open_device
+from offsim.runtime.device import COMPUTE, empty_bytes, open_device
 from offsim.runtime.hooks import Hook, Outline, Region, region_of
 from offsim.runtime.matching import Match
 from offsim.runtime.pass_runner import PassRunner
 from offsim.runtime.program import Program
-from offsim.runtime.weights import Weight, away_class
+from offsim.runtime.slots import is_movable, move_together
+from offsim.runtime.weights import Weight
 
 
 @dataclass
@@ -30,8 +32,7 @@ class Site:
     module: int
     method: str
     entry: str  # as the recorder names a pass that starts here
-    label: str
-    compiled_weights: list[Weight] = field(default_factory=list)
+    compiled_weights: list[Weight] | None = None  # the streamed ones of a compiled block
 
 
 class Installation:
@@ -46,7 +47,7 @@ class Installation:
         self._lowered, self._found, self._reinstall = lowered, found, reinstall
         self._program = Program(lowered)
         self.device = open_device(device, lowered["streams"], lowered["events"])
-        self.runner = PassRunner(self._program, found.weights, self.device, lowered["modules"])
+        self.runner = PassRunner(self._program, found, self.device, lowered)
         self._sites: dict[tuple[int, str], Site] = {}
         self._hooks: list[Hook] = []
         self._outlines: dict[int, Outline] = {}  # by the id of a component's root
@@ -55,7 +56,7 @@ class Installation:
         self._close.atexit = False
         try:
             self._find_sites()
-            self._place_weights(device)
+            self._place_weights()
             self._add_hooks(regions)
         except BaseException:
             self.remove()
@@ -64,21 +65,33 @@ class Installation:
     def remove(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        self._close()
-        for weight in (*self._found.weights, *self._found.unplanned):
-            weight.restore()
-        self.runner.interpreter.clear()
-        self.device.empty_cache()
+        with self.runner.lock:
+            self._close()
+            at_home = {id(weight.tensor) for weight in self._found.weights if weight.restore()}
+            if self.device.device.type != "cpu":
+                held = (it for root in self._found.roots for it in (*root.parameters(), *root.buffers()))
+                tensors = (*(weight.tensor for weight in self._found.weights), *filter(is_movable, held))
+                move_together((it for it in tensors if id(it) not in at_home), empty_bytes)
+            for weight in self._found.weights:
+                weight.slot = weight.packed = weight.snapshot = None
+            self.runner.interpreter.clear()
+            self.device.empty_cache()
 
-    def _place_weights(self, device: torch.device) -> None:
-        classes = {base: away_class(base, device, self.runner.trap) for base in (Tensor, nn.Parameter)}
-        for weight in (*self._found.weights, *self._found.unplanned):
-            weight.adopt(classes[weight.own_class])
+    def follow_cast(self, root: nn.Module) -> None:
+        """A component that stays on the device has no pass at whose start this could be done."""
+        with self.runner.lock:
+            if not self.runner.is_in_call():
+                roots = list(map(without_compile_wrapper, self._found.roots))
+                self.runner.replacements.follow(roots.index(root))
+
+    def _place_weights(self) -> None:
+        for weight in self._found.weights:
+            weight.adopt()
         self.device.empty_cache()  # the model may have been on the device
         self.runner.interpreter.set_up()
-        for weight in self._found.unplanned:
-            self.runner.interpreter.borrow(weight)
-            weight.is_fixed = True
+        elsewhere = [tensor for tensor in self._found.unplanned if not self.device.holds(tensor)]
+        move_together(elsewhere, partial(self.device.allocate, stream=COMPUTE))
+        self.runner.replacements.start()
 
     def _find_sites(self) -> None:
         """Only modules with actions get hooks, and a component that stays on the device gets none."""
@@ -105,9 +118,7 @@ class Installation:
                     raise InputError(
                         f"the plan is for {self._lowered['workload']}, another model: this one has no {entry}"
                     )
-                self._sites[module, method] = Site(
-                    index, module, method, entry, f"{component['name']}.{entry}"
-                )
+                self._sites[module, method] = Site(index, module, method, entry)
 
     def _add_hooks(self, regions: list[Region]) -> None:
         components = {site.component for site in self._sites.values()}
@@ -139,12 +150,12 @@ class Installation:
             if site.module in self._outlines and self._outlines[site.module].has_changed():
                 return self._reinstall()._on_call(site, method, args, kwargs)
             call = partial(self._on_call, site, method, args, kwargs)
-            return runner.run_pass(site.component, site.entry, site.label, call)
+            return runner.run_pass(site.component, site.entry, call)
         if site.method != "forward":
             return method(*args, **kwargs)
         runner.reach((site.module, False))
-        if site.compiled_weights:
-            result = runner.run_whole(site.compiled_weights, partial(method, *args, **kwargs))
+        if site.compiled_weights is not None:
+            result = runner.run_compiled(site.compiled_weights, method, args, kwargs)
         else:
             result = method(*args, **kwargs)
         runner.reach((site.module, True))

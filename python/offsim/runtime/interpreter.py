@@ -8,7 +8,8 @@ from torch import Tensor
 from offsim.errors import InputError
 from offsim.runtime.device import COMPUTE, Device, empty_bytes
 from offsim.runtime.program import Action, Program, State
-from offsim.runtime.weights import Slot, Weight
+from offsim.runtime.slots import Slot
+from offsim.runtime.weights import Weight
 
 ALIGNMENT_BYTES = 512  # that of PyTorch's own device blocks
 
@@ -28,6 +29,13 @@ class Interpreter:
         self._packs: dict[Group, Tensor] = {}
         self._blocks: dict[int, Tensor] = {}  # of the allocated buffers
         self._filled: set[int] = set()
+        self.bound: dict[Weight, None] = {}  # on the device, and not fixed
+        self.kept = 0  # how many weights were fixed beyond the plan
+        self.is_in_step = True  # the device is as the actions so far would leave it
+        self._buffers_of: dict[Weight, list[int]] = {weight: [] for weight in weights}
+        for buffer, group in enumerate(self._groups):
+            for tensor in group if buffer not in program.resident_buffers else ():
+                self._buffers_of[weights[tensor]].append(buffer)
         # For each allocation, the views into it and their slots, so that a steady pass makes none.
         self._views: dict[int, dict[int, Tensor]] = {}
         self._slots: dict[int, dict[tuple[int, int], Slot]] = {}
@@ -84,6 +92,12 @@ class Interpreter:
         for tensor, buffer in bound.items():
             self.bind(tensor, buffer)
         self._device.join_streams()
+        self.is_in_step = True
+
+    def forget_uploads(self, weight: Weight) -> None:
+        """Its home has changed. Call it between passes."""
+        self._filled.difference_update(self._buffers_of[weight])
+        self.is_in_step = False
 
     def follow_current_stream(self) -> None:
         if self._device.follow_current_stream():
@@ -99,7 +113,9 @@ class Interpreter:
             return
         views = self._views[owner]
         if buffer not in views:
-            if any(row["offset"] % self._weights[each].dtype.itemsize for each in self._groups[buffer]):
+            if any(
+                row["offset"] % self._weights[each].layout.dtype.itemsize for each in self._groups[buffer]
+            ):
                 raise InputError(
                     "the plan's policy puts a weight at an odd address; plan without that policy"
                 )
@@ -121,52 +137,83 @@ class Interpreter:
         if staged:
             self._gather(group, source := self._device.staging_block(len(target)))
         elif source is None and len(group) == 1:
-            source = self._weights[group[0]].home_bytes()
-        elif source is None:  # CUDA has read pageable memory by the time that the call returns
+            source = self._planned_bytes(group[0])
+        if source is None:  # CUDA has read pageable memory by the time that the call returns
             self._gather(group, source := empty_bytes(len(target)))
         self._device.copy(target, source, stream, blocking)
         self._filled.add(buffer)
 
     def bind(self, tensor: int, buffer: int) -> None:
         weight = self._weights[tensor]
-        self.release(weight)
-        if not weight.is_fixed:
+        if weight.slot is not None:
+            self.unbind(tensor)
+        if weight.is_away() and not weight.is_off_plan:
             weight.bind(self._slot(tensor, buffer))
+            self.bound[weight] = None
+        elif weight in self.bound:
+            self.is_in_step = False
 
     def unbind(self, tensor: int) -> None:
-        self.release(self._weights[tensor])
+        """One that is borrowed stays until it is given back."""
+        weight = self._weights[tensor]
+        if weight.slot is not None and not weight.slot.is_private:
+            self.release(weight)
 
     def borrow(self, weight: Weight) -> None:
         """Uploads a weight outside the plan, on the compute stream and into memory of its own."""
-        block = self._device.allocate(weight.nbytes, COMPUTE)
-        self._device.copy(block, weight.home_bytes(), COMPUTE, blocking=False)
-        weight.bind(Slot(weight, block, 0, is_private=True))
+        assert weight.home is not None
+        slot = self.private_slot(weight)
+        self._device.copy(slot.bytes(), weight.home.bytes(), COMPUTE, blocking=weight.is_off_plan)
+        weight.bind(slot)
+        self.bound[weight] = None
+
+    def private_slot(self, weight: Weight) -> Slot:
+        return Slot(weight.layout, self._device.allocate(weight.layout.nbytes, COMPUTE), is_private=True)
 
     def release(self, weight: Weight) -> None:
-        """Sends a weight home, unless that would lose a write or leave a view on memory that is reused."""
-        slot = weight.slot
-        if slot is None or weight.is_fixed:
+        """Sends a weight home, unless that would lose a write or part it from a view."""
+        slot, home = weight.slot, weight.home
+        if slot is None or home is None or weight.is_fixed:
             return
-        if weight.was_written():
-            reason = "is written to"
-        elif not slot.is_private and slot.has_views():
-            reason = "has a view that outlives its place in the buffer"
+        is_written = weight.was_written()
+        if is_written and weight.is_exposed():  # what has its home cannot follow it to the device
+            self._device.wait_until_idle()
+            home.bytes().copy_(slot.bytes())
+            is_written = False
+        if is_written:
+            self.keep_on_device(weight, "is written to")
+        elif slot.has_views():
+            self.keep_on_device(weight, "has a view that outlives its place on the device")
         else:
             weight.send_home()
-            return
-        own = Slot(weight, self._device.allocate(weight.nbytes, COMPUTE), 0, is_private=True)
-        slot.move_to(own)
+            del self.bound[weight]
+
+    def take_back(self, weight: Weight) -> None:
+        """Releases a weight where the plan does not."""
+        if weight in self.bound:
+            self.is_in_step = False
+            self.release(weight)
+
+    def keep_on_device(self, weight: Weight, reason: str) -> None:
+        if weight.is_away():
+            self.borrow(weight)
+        assert weight.slot is not None
+        own = weight.slot if weight.slot.is_private else self.private_slot(weight)
+        if own is not weight.slot:
+            weight.slot.move_to(own)
         weight.fix(own)
+        del self.bound[weight]
+        self.kept += 1
         self._warn(
             reason, f"{weight.name} {reason}; such weights stay on the device, beyond the plan's memory"
         )
 
     def release_all(self) -> None:
-        for weight in self._weights:
+        for weight in list(self.bound):
             self.release(weight)
 
     def clear(self) -> None:
-        for table in self._packs, self._blocks, self._views, self._slots:
+        for table in self._packs, self._blocks, self._views, self._slots, self.bound:
             table.clear()
 
     def _owner(self, buffer: int) -> int:
@@ -174,36 +221,44 @@ class Interpreter:
         return buffer if inside is None else inside
 
     def _slot(self, tensor: int, buffer: int) -> Slot:
-        slots = self._slots[self._owner(buffer)]
-        if (tensor, buffer) not in slots:
+        slots, layout = self._slots[self._owner(buffer)], self._weights[tensor].layout
+        slot = slots.get((tensor, buffer))
+        if slot is None or slot.layout is not layout:
             offset = self._offsets[self._groups[buffer]][tensor]
-            slots[tensor, buffer] = Slot(self._weights[tensor], self._blocks[buffer], offset)
-        return slots[tensor, buffer]
+            slot = slots[tensor, buffer] = Slot(layout, self._blocks[buffer], offset)
+        return slot
+
+    def _planned_bytes(self, tensor: int) -> Tensor | None:
+        """None if nothing will read its place in a buffer."""
+        weight = self._weights[tensor]
+        return weight.home.bytes() if weight.home and weight.fits() else None
 
     def _lay_out(self, group: Group) -> dict[int, int]:
         """Back to back, the roundest sizes first, so that each starts as aligned as its size."""
 
         def roundness(tensor: int) -> int:
-            size = self._weights[tensor].nbytes | ALIGNMENT_BYTES
+            size = self._weights[tensor].planned_bytes | ALIGNMENT_BYTES
             return size & -size
 
         offsets, end = {}, 0
         for tensor in sorted(group, key=roundness, reverse=True):
             offsets[tensor] = end
-            end += self._weights[tensor].nbytes
+            end += self._weights[tensor].planned_bytes
         return offsets
 
     def _gather(self, group: Group, block: Tensor) -> None:
         for tensor, offset in self._offsets[group].items():
-            weight = self._weights[tensor]
-            block[offset : offset + weight.nbytes].copy_(weight.home_bytes())
+            if (source := self._planned_bytes(tensor)) is not None:
+                block[offset : offset + len(source)].copy_(source)
 
     def _pack(self, group: Group) -> None:
-        size = sum(self._weights[tensor].nbytes for tensor in group)
+        size = sum(self._weights[tensor].planned_bytes for tensor in group)
         if self._program.homes[group[0]] == "pinned":
             block = self._device.pin(size, partial(self._gather, group))
         else:
             self._gather(group, block := empty_bytes(size))
         self._packs[group] = block
         for tensor, offset in self._offsets[group].items():
-            self._weights[tensor].move_home(Slot(self._weights[tensor], block, offset))
+            weight = self._weights[tensor]
+            weight.packed = Slot(weight.layout, block, offset)
+            weight.move_home(weight.packed)

@@ -11,6 +11,7 @@ from offsim.errors import InputError, RecordingError
 from offsim.files import Json
 from offsim.recorder.inventory import Inventory, without_compile_wrapper
 from offsim.recorder.recording import pipeline_members
+from offsim.runtime.slots import overlapping
 from offsim.runtime.weights import Weight
 
 APPLIED_ATTRIBUTE = "_offsim_applied"
@@ -22,7 +23,7 @@ class Match:
     roots: list[nn.Module]  # by the plan's components, as the user holds them
     modules: dict[int, nn.Module]  # by the plan's ids
     weights: list[Weight]  # likewise
-    unplanned: list[Weight]  # those that the plan cannot move, and that stay on the device
+    unplanned: list[Tensor]  # those that the plan cannot move, and that stay on the device
     left_out: list[str]  # components of the pipeline that the plan does not have
 
 
@@ -69,11 +70,13 @@ def match(model: object, lowered: Json) -> Match:
     roots = [members[name] for name in names]
     owners = Counter(id(tensor) for _, tensor in live)
     movable = {id(it) for it in tensors.values() if owners[id(it)] == 1} - set(map(id, _statistics(roots)))
+    groups = overlapping(tensor for _, tensor in live)
+    movable -= {id(tensor) for group in groups if len(group) > 1 for tensor in group}
     weights = [
         Weight(labels[index], tensors[index] if id(tensors.get(index)) in movable else _stand_in(row))
         for index, row in enumerate(lowered["tensors"])
     ]
-    unplanned = {id(tensor): Weight(name, tensor) for name, tensor in live if id(tensor) not in movable}
+    unplanned = {id(tensor): tensor for _, tensor in live if id(tensor) not in movable}
     return Match(roots, modules, weights, list(unplanned.values()), sorted(members.keys() - set(names)))
 
 

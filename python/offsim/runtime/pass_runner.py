@@ -2,19 +2,28 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from offsim.errors import PlanWarning
+from offsim.files import Json
+from offsim.recorder.tensors import tensors_in
 from offsim.runtime.device import Device
+from offsim.runtime.functions import Call
+from offsim.runtime.gradients import refusing_backward
+from offsim.runtime.homes import Homes
 from offsim.runtime.interpreter import Interpreter
+from offsim.runtime.loans import Loans
+from offsim.runtime.matching import Match
 from offsim.runtime.pass_selector import PassSelector
 from offsim.runtime.program import BEGIN, END, Action, Marker, Program, Routine, without_wasted_uploads
-from offsim.runtime.weights import Weight
+from offsim.runtime.replacements import Replacements
+from offsim.runtime.slots import is_same_view, set_data
+from offsim.runtime.tensor_classes import TensorClasses, make_ordinary
+from offsim.runtime.weights import Owners, Weight
 
 ON_DEMAND = "The result is right, but weights are uploaded on demand, which is slower than predicted"
 
@@ -22,18 +31,21 @@ ON_DEMAND = "The result is right, but weights are uploaded on demand, which is s
 class PassRunner:
     """A routine always runs whole and in order, so the hazard check holds whatever the model calls."""
 
-    def __init__(
-        self, program: Program, weights: list[Weight], device: Device, module_names: list[str]
-    ) -> None:
-        self.interpreter = Interpreter(program, weights, device, self.warn)
-        self.on_demand_bytes = 0
+    def __init__(self, program: Program, found: Match, device: Device, lowered: Json) -> None:
+        self.lock = threading.RLock()
+        self._classes, self._owners = TensorClasses(device.device, self), Owners()
+        for weight in found.weights:
+            weight.register(self._classes, self._owners)
+        self.interpreter = Interpreter(program, found.weights, device, self.warn)
+        self.loans = Loans(self.interpreter, self._note_loan)
+        self._homes = Homes(self.interpreter, device, self._classes, self._owners)
+        self.replacements = Replacements(found.roots, self.interpreter, self._homes, device, self._owners)
         self._program = program
-        self._weights = {id(weight.tensor): weight for weight in weights}
-        self._module_names = module_names
+        self._module_names: list[str] = lowered["modules"]
+        self._component_names: list[str] = [component["name"] for component in lowered["components"]]
         self._selector = PassSelector([])
         self._steps_of: dict[Routine, list[tuple[Marker, list[Action]]]] = {}
         self._warned: set[str] = set()
-        self._lock = threading.RLock()
         self._caller: int | None = None  # the thread that is in a call
         self._previous: Routine | None = None
         self._is_fresh = True  # nothing has run since the set-up
@@ -41,7 +53,6 @@ class PassRunner:
         self._steps: list[tuple[Marker, list[Action]]] = []
         self._done = 0
         self._is_unplanned = False  # the plan has no such call
-        self._borrowed: list[Weight] = []
 
     def expect(self, components: set[int], modules: set[int]) -> None:
         """Names what has hooks. The markers of other modules have no actions."""
@@ -58,41 +69,53 @@ class PassRunner:
             self._warned.add(kind)
             warnings.warn(message, PlanWarning, stacklevel=2)
 
-    def run_pass(self, component: int, entry: str, label: str, call: Callable[[], Any]) -> Any:
-        # A graph would save weights whose memory is overwritten before the backward pass reads it.
-        with self._lock, torch.no_grad():
+    def run_pass(self, component: int, entry: str, call: Callable[[], Any]) -> Any:
+        with self.lock, refusing_backward():
             try:
-                self._caller = threading.get_ident()
-                routine = self._begin(component, entry, label)
+                self.interpreter.follow_current_stream()
+                self.replacements.follow(component)
+                self._homes.review()
+                self._set_caller(threading.get_ident())
+                routine = self._begin(component, entry)
                 result = call()
                 if routine:
                     self.reach(END)
                     self._previous = routine
-                self._give_back()
+                self.loans.end_all()
                 return result
             except BaseException:
                 self._is_stale = True
                 self._selector.restart()
                 raise
             finally:
-                self._caller, self._steps, self._is_unplanned = None, [], False
+                self._set_caller(None)
+                self._steps, self._is_unplanned = [], False
 
-    def _begin(self, component: int, entry: str, label: str) -> Routine | None:
-        self.interpreter.follow_current_stream()
+    def _set_caller(self, thread: int | None) -> None:
+        self._caller = thread
+        for weight in self.interpreter.bound:
+            weight.set_in_pass(thread is not None)
+
+    def _begin(self, component: int, entry: str) -> Routine | None:
+        self.loans.end_all()  # of a pass that failed
         routine, in_order = self._selector.advance(component, entry)
+        name = self._component_names[component]
         if routine is None:
             self._is_unplanned = True
-            self.warn(label, f"the plan has no call of {label}. {ON_DEMAND}")
+            # An inner module with no hook starts a pass at each of its children that has one.
+            kind = f"inside {name}" if "." in entry else f"{name}.{entry}"
+            self.warn(kind, f"the plan has no call of {name}.{entry}. {ON_DEMAND}")
             if self._is_stale:
                 self.interpreter.release_all()
             return None
         if not in_order:
+            label = f"{name}.{entry}"
             self.warn(label, f"{label} is called out of the recorded order of stages, which costs uploads")
         if self._previous is None:
             follows = self._is_fresh and routine.before == self._program.start
         else:
             follows = self._selector.are_neighbours(self._previous, routine)
-        if self._is_stale or not follows:
+        if self._is_stale or not follows or not self.interpreter.is_in_step:
             self.interpreter.reach(routine.before, reload=self._is_stale)
         self._is_fresh = self._is_stale = False
         self._steps, self._done = self._steps_of[routine], 0
@@ -100,8 +123,8 @@ class PassRunner:
         return routine
 
     def reach(self, marker: Marker) -> None:
-        if self._borrowed:
-            self._give_back()
+        if self.loans.holders:
+            self.loans.end_finished()
         steps, done = self._steps, self._done
         if not steps:
             return
@@ -116,49 +139,71 @@ class PassRunner:
             skipped = [action for _, actions in steps[done : ahead + 1] for action in actions]
             self.interpreter.run(without_wasted_uploads(skipped))
 
-    def run_whole(self, weights: list[Weight], call: Callable[[], Any]) -> Any:
-        """Compiled code must find all its weights on the device, or a guard fails."""
-        away = [weight for weight in weights if weight.is_away()]
-        self._borrow(away)
-        result = call()
-        for weight in away:
-            self.interpreter.release(weight)
-        return result
-
-    def trap(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Runs a PyTorch function on weights that are away."""
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        weights = [self._weights[key] for key in dict.fromkeys(map(id, tensors)) if key in self._weights]
-        if self.is_in_call():
-            self._give_back()
-            self._borrowed = [weight for weight in weights if weight.is_away()]
-            self._borrow(self._borrowed)
-            return func(*args, **kwargs)
-        with self._lock:
-            away = [weight for weight in weights if weight.is_away()]
-            others = [it for it in tensors if not any(it is weight.tensor for weight in away)]
-            if not all(tensor.is_cpu for tensor in others):
-                self.interpreter.follow_current_stream()
-                return self.run_whole(away, lambda: func(*args, **kwargs))
-            versions = [weight.version() for weight in away]
-            result = func(*args, **kwargs)  # as state_dict() does: the host's copy serves
-            self._is_stale |= versions != [weight.version() for weight in away]
-            return result
-
-    def _borrow(self, weights: list[Weight]) -> None:
+    def run_compiled(
+        self, weights: list[Weight], method: Callable[..., Any], args: tuple[Any, ...], kwargs: Json
+    ) -> Any:
+        """Compiled code must find ordinary tensors on the device, or a guard fails."""
+        given = tensors_in([args, kwargs])
+        weights = weights + self._weights_among(given)
         for weight in weights:
+            if weight.is_away():
+                self.loans.borrow(weight)
+        ordinary = self._classes.ordinary
+        tensors = [*(weight.tensor for weight in weights), *given]
+        classes = [(tensor, type(tensor)) for tensor in tensors if type(tensor) in ordinary]
+        for tensor, bound_class in classes:
+            tensor.__class__ = ordinary[bound_class]
+        try:
+            return method(*args, **kwargs)
+        finally:
+            for tensor, bound_class in classes:
+                weight = self._owners.by_tensor.get(id(tensor))
+                if weight is None or weight in self.interpreter.bound:
+                    tensor.__class__ = bound_class
+
+    def use_away(self, call: Call) -> Any:
+        if self.is_in_call():
+            away = [tensor for tensor in call.tensors() if type(tensor) in self._classes.on_host]
+            if len(weights := self._weights_among(away)) == len(away):
+                return self.loans.run(call, weights)
+        with self.lock:  # between passes, or through a view that was made then
+            return self._homes.run(call)
+
+    def assign(self, tensor: Tensor, value: Tensor) -> None:
+        with self.lock, torch._C.DisableTorchFunctionSubclass():
+            if is_same_view(tensor, value):  # how `weight.data += x` ends
+                return
+            if weight := self._owners.by_tensor.get(id(tensor)):
+                self.replacements.assign(weight, value)
+                return
+            owner = self._owners.of(tensor)
+            set_data(tensor, value)
+            if owner:
+                del owner.views[id(tensor)]
+                make_ordinary(tensor)
+
+    def give_address(self, tensor: Tensor, method: str) -> None:
+        if self.is_in_call() and (weight := self.loans.give_address(tensor, method)):
+            self.warn(
+                "address",
+                f"the model takes the address of {weight.name}, so the host waits to see whether such "
+                "weights are written. The result is right, but slower than predicted; make them resident",
+            )
+
+    def _weights_among(self, tensors: list[Tensor]) -> list[Weight]:
+        return [weight for tensor in tensors if (weight := self._owners.by_tensor.get(id(tensor)))]
+
+    def _note_loan(self, weight: Weight) -> None:
+        if not weight.fits():
+            self.warn("cast", f"{weight.name} no longer has the size that was planned for it. {ON_DEMAND}")
+        elif weight.is_off_plan:
+            self.warn("shared", f"{weight.name} can be written through memory that it shares. {ON_DEMAND}")
+        else:
             self._note_departure(f"{weight.name} is read where the plan does not have it")
-            self.interpreter.borrow(weight)
-            self.on_demand_bytes += weight.nbytes
 
     def _note_departure(self, how: str) -> None:
         if not self._is_unplanned:
             self.warn("order", f"the call order departs from the recording: {how}. {ON_DEMAND}")
-
-    def _give_back(self) -> None:
-        borrowed, self._borrowed = self._borrowed, []
-        for weight in borrowed:
-            self.interpreter.release(weight)
 
     def _describe(self, marker: Marker) -> str:
         module, is_exit = marker

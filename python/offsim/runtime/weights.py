@@ -2,163 +2,166 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Sequence
-from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from offsim.errors import InputError
-
-# Called with a PyTorch function that needs the contents of a weight that is away, and its arguments.
-Trap = Callable[[Callable[..., Any], Sequence[Any], dict[str, Any]], Any]
-
-CONTENT_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
-METADATA_METHODS = frozenset(
-    {"__len__", "dim", "element_size", "is_complex", "is_contiguous", "is_floating_point", "is_inference"}
-    | {"ndimension", "nelement", "numel", "requires_grad_", "size", "stride"}
-)
+from offsim.runtime.device import empty_bytes
+from offsim.runtime.slots import Layout, Slot, bytes_of, set_data, storage_key
+from offsim.runtime.tensor_classes import TensorClasses, make_ordinary
 
 
-def away_class(base: type[Tensor], device: torch.device, trap: Trap) -> type[Tensor]:
-    """The class of a weight while it is on the host. It claims the device, and reports any other use."""
+class Owners:
+    """Finds the weight that a tensor is, or whose home it views."""
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def intercept(cls: type, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        is_attribute = name in ("__get__", "__set__")
-        attribute = getattr(func.__self__, "__name__", "") if is_attribute else ""
-        if (name, attribute) == ("__set__", "data"):
-            raise InputError(
-                "this weight is offloaded by a plan; call offsim.remove(model) before replacing it"
-            )
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in METADATA_METHODS or (is_attribute and attribute not in CONTENT_ATTRIBUTES):
-                return func(*args, **(kwargs or {}))
-            return trap(func, args, kwargs or {})
+    def __init__(self) -> None:
+        self.by_tensor: dict[int, Weight] = {}
+        self.by_home: dict[int | None, Weight] = {}
 
-    members = {
-        "__torch_function__": classmethod(intercept),
-        "device": device,
-        "is_cuda": device.type == "cuda",
-        "is_cpu": device.type == "cpu",
-    }
-    return type(f"Offloaded{base.__name__}", (base,), members)
-
-
-class Slot:
-    """A weight's place in a block of bytes. It has a storage of its own, whose users can be counted."""
-
-    def __init__(self, weight: Weight, block: Tensor, offset: int, is_private: bool = False) -> None:
-        self.is_private = is_private  # nothing else will be uploaded into it
-        start = block.storage_offset() + offset
-        self._storage = block.untyped_storage()[start : start + weight.nbytes]
-        # `.data =` copies the dispatch keys, which Dynamo guards on, so they must be those of the weight.
-        with torch.inference_mode(weight.is_inference):
-            self.tensor = torch.empty(0, dtype=weight.dtype, device=self._storage.device)
-            self.tensor.set_(self._storage, 0, weight.shape, weight.strides)
-        self._own_users = self._users()
-
-    def _users(self) -> int:
-        return torch._C._storage_Use_Count(self._storage._cdata)
-
-    def has_views(self) -> bool:
-        """Besides the weight itself."""
-        if self._users() <= self._own_users + 1:
-            return False
-        gc.collect()
-        return self._users() > self._own_users + 1
-
-    def move_to(self, target: Slot) -> None:
-        """Copies the contents, and takes every view along. It searches all objects, so it must be rare."""
-        with torch.inference_mode(), torch._C.DisableTorchFunctionSubclass():
-            target.tensor.copy_(self.tensor)
-            for view in gc.get_objects():
-                if (
-                    type(view) in (Tensor, torch.nn.Parameter)
-                    and view is not self.tensor
-                    and self._holds(view)
-                ):
-                    with torch.inference_mode(view.is_inference()):
-                        moved = torch.empty(0, dtype=view.dtype, device=target._storage.device)
-                        view.data = moved.set_(
-                            target._storage, view.storage_offset(), view.shape, view.stride()
-                        )
-
-    def _holds(self, tensor: Tensor) -> bool:
-        return bool(torch._C._has_storage(tensor) and tensor.untyped_storage()._cdata == self._storage._cdata)
+    def of(self, tensor: Tensor) -> Weight | None:
+        return self.by_tensor.get(id(tensor)) or self.by_home.get(storage_key(tensor))
 
 
 class Weight:
-    """A parameter or buffer: away on the host, bound to a slot for a while, or fixed on the device."""
+    """A parameter or buffer: away on the host, bound to a slot for a while, or fixed on the device.
+
+    Its values are in one place. While it is fixed, it is an ordinary tensor, and that place is its own
+    memory. Otherwise it is its home, unless the weight was written since it was bound.
+    """
 
     def __init__(self, name: str, tensor: Tensor) -> None:
         self.name = name
         self.tensor = tensor
-        self.dtype, self.shape, self.nbytes = tensor.dtype, tensor.shape, tensor.nbytes
-        self.strides = torch.empty_like(tensor, device="meta").stride()
-        self.is_inference = tensor.is_inference()
-        self.own_class = self._away_class = type(tensor)
+        self.layout = Layout.dense(tensor)
+        self.planned_bytes = tensor.nbytes
+        self.home: Slot | None = None
+        self.packed: Slot | None = None  # its place in the host block that its group is uploaded from
         self.slot: Slot | None = None
-        self.is_fixed = False
-        self._home: Tensor | None = None
+        self.is_fixed = True
+        self.stays = False  # on the device, also once it is given other memory
+        self.is_off_plan = False  # the plan's buffers may not have its values, so it is uploaded on demand
+        self.views: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # of its home
+        self.snapshot: Tensor | None = None  # of its slot, from when its address was given out
         self._bound_version = 0
 
-    def adopt(self, away: type[Tensor]) -> None:
-        """Takes the tensor's own memory for its home, if that is dense and on the host."""
-        with torch.inference_mode(self.is_inference), torch.no_grad():
-            home = self.tensor.detach().cpu()
-            self._home = home if home.stride() == self.strides else home.clone()
-        self._away_class = away
-        self.send_home()
+    def register(self, classes: TensorClasses, owners: Owners) -> None:
+        self._classes, self._owners = classes, owners
+        owners.by_tensor[id(self.tensor)] = self
 
-    def home_bytes(self) -> Tensor:
-        assert self._home is not None
-        start = self._home.storage_offset() * self._home.element_size()
-        empty = torch.empty(0, dtype=torch.uint8, device="cpu")
-        return empty.set_(self._home.untyped_storage(), start, (self.nbytes,), (1,))
+    def replace_tensor(self, tensor: Tensor) -> None:
+        """After `let_go`."""
+        del self._owners.by_tensor[id(self.tensor)]
+        self.tensor = tensor
+        self._owners.by_tensor[id(tensor)] = self
 
-    def move_home(self, slot: Slot) -> None:
-        self._home = slot.tensor
+    def adopt(self) -> None:
+        """Sends an ordinary tensor away. Its own memory becomes its home, if that is dense and on the host."""
+        tensor = self.tensor
+        if (layout := Layout.dense(tensor)) != self.layout:
+            self.layout = layout
+        if tensor.get_device() < 0 and tensor.stride() == layout.strides:
+            home = Slot(self.layout, bytes_of(tensor))
+        else:
+            home = Slot(self.layout, empty_bytes(layout.nbytes))
+            home.tensor.copy_(tensor.detach())
+        if not _counts_writes(tensor):
+            with torch.inference_mode(False):
+                counted = torch.empty(0, dtype=layout.dtype).requires_grad_(tensor.requires_grad)
+            torch._C._swap_tensor_impl(tensor, counted)
+        self._own_class = type(tensor)
+        self._away_class = self._classes.away[self._own_class]
+        self._bound_class = self._classes.bound_class(tensor)
+        self.is_fixed, self.slot = False, None
+        self.move_home(home)
+
+    def let_go(self) -> None:
+        """Makes a weight that is away an ordinary tensor, and its views too, on memory that no plan reads."""
+        assert self.home is not None
+        if self.home is self.packed:
+            self.move_home(Slot(self.layout, empty_bytes(self.layout.nbytes).copy_(self.home.bytes())))
+        self.restore()
+
+    def restore(self) -> bool:
+        """Leaves an ordinary tensor with its latest values. Tells whether that is at its home."""
+        if not self.is_fixed:
+            if self.slot and (self.was_written() or self.slot.has_views()):
+                self.fix(self.slot)
+            else:
+                self.send_home()
+                self.tensor.__class__ = self._own_class
+                self._give_up_views(None)
+        self.forget_home()
+        is_home, self.is_fixed = not self.is_fixed, True
+        return is_home
+
+    def move_home(self, home: Slot) -> None:
+        """To memory that has the same values."""
+        self.forget_home()
+        self.home, self._owners.by_home[home.key] = home, self
+        with torch._C.DisableTorchFunctionSubclass():
+            for view in list(self.views.values()):
+                home.take_over(view)
         if self.is_away():
             self.send_home()
 
     def forget_home(self) -> None:
-        self._home = None
+        if self.home:
+            del self._owners.by_home[self.home.key]
+        self.home = None
 
-    def version(self) -> int:
-        return 0 if self.is_inference else self.tensor._version
-
-    def was_written(self) -> bool:
-        return self.version() != self._bound_version
+    def fits(self) -> bool:
+        return self.layout.nbytes == self.planned_bytes
 
     def is_away(self) -> bool:
-        return self.slot is None
+        return self.slot is None and not self.is_fixed
+
+    def is_exposed(self) -> bool:
+        """Whether something that reports no write, such as a NumPy array, has its home."""
+        return self.home is not None and self.home.users() > len(self.views) + self.is_away()
+
+    def was_written(self) -> bool:
+        assert self.slot is not None
+        self.tensor.__class__ = self._own_class
+        is_written = self.tensor._version != self._bound_version
+        self.tensor.__class__ = self._bound_class
+        snapshot, self.snapshot = self.snapshot, None
+        return is_written or (snapshot is not None and not torch.equal(snapshot, self.slot.bytes()))
 
     def bind(self, slot: Slot) -> None:
-        self.slot = slot
-        self.tensor.__class__ = self.own_class
-        self.tensor.data = slot.tensor
-        self._bound_version = self.version()
+        self.slot, tensor = slot, self.tensor
+        tensor.__class__ = self._own_class
+        set_data(tensor, slot.tensor)
+        self._bound_version = tensor._version
+        tensor.__class__ = self._bound_class
+
+    def set_in_pass(self, is_in_pass: bool) -> None:
+        """Between passes, a weight that stays bound reports any use, as if it were away."""
+        self.tensor.__class__ = self._bound_class if is_in_pass else self._away_class
 
     def fix(self, slot: Slot) -> None:
         self.bind(slot)
-        self.is_fixed = True
+        self.tensor.__class__ = self._own_class
+        self.is_fixed = self.stays = True
+        self._give_up_views(slot)
 
     def send_home(self) -> None:
-        assert self._home is not None
-        self.tensor.__class__ = self.own_class
-        self.tensor.data = self._home
-        self.tensor.__class__ = self._away_class
-        self.slot = None
+        assert self.home is not None
+        self.slot, tensor = None, self.tensor
+        tensor.__class__ = self._own_class
+        set_data(tensor, self.home.tensor)
+        tensor.__class__ = self._away_class
 
-    def restore(self) -> None:
-        """Leaves an ordinary tensor on the host, with whatever was written to it."""
-        self._away_class = self.tensor.__class__ = self.own_class
-        if self.slot is not None and (self.is_fixed or self.was_written()):
-            with torch.inference_mode(self.is_inference), torch.no_grad():
-                self._home = self.tensor.detach().to("cpu", copy=True)
-        if self._home is not None:
-            self.send_home()
-        self._home, self.is_fixed = None, False
+    def _give_up_views(self, target: Slot | None) -> None:
+        while self.views:
+            make_ordinary(view := self.views.popitem()[1])
+            if target:
+                target.take_over(view)
+
+
+def _counts_writes(tensor: Tensor) -> bool:
+    """One that was made in inference mode does not, even once it has other memory."""
+    try:
+        return tensor._version >= 0
+    except RuntimeError:
+        return False

@@ -1,0 +1,108 @@
+"""Weights that a pass needs where the plan does not have them, and how long they stay on the device."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offsim.recorder.tensors import tensors_in
+from offsim.runtime.functions import Call
+from offsim.runtime.interpreter import Interpreter
+from offsim.runtime.tensor_classes import run_on_bound
+from offsim.runtime.weights import Weight
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+_PASS = nn.Module()  # stands for a pass that was not started by calling a module, as `vae.decode` is
+
+
+class Loans:
+    """A loan ends at the next operation, unless the model may have the weight's address.
+
+    Then it lasts until the module that was running returns. A kernel such as Triton's takes the addresses
+    of all its arguments before it starts, and nothing tells when it does.
+    """
+
+    def __init__(self, interpreter: Interpreter, note_departure: Callable[[Weight], None]) -> None:
+        self._interpreter, self._note_departure = interpreter, note_departure
+        self.holders: dict[Weight, list[nn.Module]] = {}  # the calls that each loan must outlast
+        self.uploaded_bytes = 0
+
+    def borrow(self, weight: Weight) -> None:
+        self._note_departure(weight)
+        self._interpreter.borrow(weight)
+        self.holders[weight] = []
+        self.uploaded_bytes += weight.layout.nbytes
+
+    def run(self, call: Call, weights: list[Weight]) -> Any:
+        self.end_finished(besides=weights)
+        for weight in weights:
+            if weight.is_away():
+                self.borrow(weight)
+        result = run_on_bound(call)
+        results = tensors_in(result)
+        for weight in weights:
+            if weight in self.holders and weight.slot and any(map(weight.slot.holds, results)):
+                self._hold(weight)
+        return result
+
+    def give_address(self, tensor: Tensor, method: str) -> Weight | None:
+        """The weight that `tensor` is or views, if that may now be written without a sign."""
+        module = next(_running_modules())
+        bound = (it for it in self._interpreter.bound if it.slot and it.slot.holds(tensor))
+        if _is_in_operator() or (weight := next(bound, None)) is None or weight.slot is None:
+            return None
+        # The plan reuses a slot only where a module is entered or left.
+        if not weight.slot.is_private and (module._modules or module is _PASS or method != "data_ptr"):
+            self._interpreter.take_back(weight)
+            if weight.is_fixed:
+                return None
+            self.borrow(weight)
+        if weight.slot.is_private:
+            self._hold(weight)
+        if weight.snapshot is None:
+            weight.snapshot = self._interpreter.private_slot(weight).bytes().copy_(weight.slot.bytes())
+        return weight
+
+    def end_finished(self, besides: Sequence[Weight] = ()) -> None:
+        running = set(_running_modules()) if any(self.holders.values()) else set()
+        for weight, holders in list(self.holders.items()):
+            is_viewed = weight.slot is not None and weight.slot.users() > 1
+            if weight not in besides and running.isdisjoint(holders) and not is_viewed:
+                self._end(weight)
+
+    def end_all(self) -> None:
+        for weight in list(self.holders):
+            self._end(weight)
+
+    def _end(self, weight: Weight) -> None:
+        del self.holders[weight]
+        self._interpreter.release(weight)
+
+    def _hold(self, weight: Weight) -> None:
+        self.holders.setdefault(weight, []).append(next(_running_modules()))
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _running_modules() -> Iterator[nn.Module]:
+    """The innermost first. The stack tells, since a hook on every module would slow every pass."""
+    yield from (frame.f_locals["self"] for frame in _frames() if frame.f_code is _MODULE_CALL)
+    yield _PASS
+
+
+def _is_in_operator() -> bool:
+    """A registered operator declares what it writes, and is done with an address when it returns."""
+    for frame in _frames():
+        if frame.f_code is _MODULE_CALL:
+            break
+        if frame.f_code.co_name == "__torch_dispatch__" or frame.f_globals is vars(torch._ops):
+            return True
+    return False
