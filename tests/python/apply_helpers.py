@@ -88,6 +88,7 @@ class Subject:
 
     def __init__(self, folder, model, calls):
         self.folder, self.model, self.calls = folder, model, calls
+        self.steps = None
         self.reference = copy.deepcopy(model)
         with offsim.record(model) as recording:
             for call in calls:
@@ -104,7 +105,8 @@ class Subject:
         return path
 
     def apply(self, device=None, **decisions):
-        return offsim.apply(self.model, self.plan(**decisions), workload=self.workload, device=device)
+        plan = self.plan(**decisions)
+        return offsim.apply(self.model, plan, workload=self.workload, device=device, steps=self.steps)
 
     def check(self, *calls):
         for call in calls or self.calls:

@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 
@@ -10,6 +11,14 @@ def table(tmp_path):
     path = tmp_path / "layers.csv"
     path.write_text("name,bytes,compute_ms\nembed,0,0\n" + "".join(f"blocks.{i},10MB,3\n" for i in range(4)))
     return path
+
+
+@pytest.fixture
+def small_heap():
+    """Hides the imported libraries from the garbage collector, which `apply` asks for a weight's views."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -133,15 +133,28 @@ def test_the_set_up_leaves_the_plans_room_for_activations_in_the_cache(tmp_path)
         assert gpu.log[-2:] == [("allocate", 12345, 0), ("free", 12345)]
 
 
-def test_where_memory_cannot_be_registered_pytorchs_pinned_allocator_serves(tmp_path):
-    subject = subject_of("k_blocks_only", tmp_path)
+@pytest.mark.parametrize("pages", [0, 2])
+def test_weights_that_cannot_be_pinned_wait_in_pageable_memory(pages, tmp_path):
+    subject = subject_of("k_blocks_only", tmp_path)  # six groups, of less than a page each
     with subject.on_fake_gpu() as gpu:
-        gpu.can_register = False
-        with pytest.warns(offsim.PlanWarning, match="cudaHostRegister failed"):
+        gpu.pinned_limit = pages * mmap.PAGESIZE
+        with pytest.warns(offsim.PlanWarning, match="cudaHostRegister failed.*pageable memory") as caught:
             applied = subject.apply()
         with applied:
+            assert (len(caught), gpu.last_error, applied.pinned_bytes) == (1, 0, gpu.pinned_limit)
+            subject.check(subject.calls[0])
+            gpu.take_log()
+            subject.check(subject.calls[1])
+            is_pinned = [entry[4] for entry in gpu.log if entry[0] == "upload"]
+            assert (is_pinned.count(True), is_pinned.count(False)) == (pages, 6 - pages)
+
+
+def test_where_no_staging_block_can_be_pinned_uploads_start_from_pageable_memory(tmp_path):
+    subject = subject_of("k_blocks_only", tmp_path)
+    with subject.on_fake_gpu() as gpu:
+        gpu.pinned_limit = 0
+        with pytest.warns(offsim.PlanWarning, match="staging block was refused"), subject.apply(pageable="*"):
             subject.check()
-            assert {entry[4] for entry in gpu.log if entry[0] == "upload"} == {True}
 
 
 def test_passes_beyond_the_planned_ones_return_to_the_steady_state(tmp_path):

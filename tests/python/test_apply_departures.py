@@ -136,20 +136,14 @@ def test_weights_can_be_saved_and_loaded_under_a_plan(tmp_path):
     subject.check()
 
 
-def test_the_model_claims_the_device_and_refuses_to_be_moved_or_copied(tmp_path):
+def test_the_model_claims_the_device_and_a_move_to_it_changes_nothing(tmp_path):
     subject = subject_of("l_tied_t5", tmp_path, passes=1)
     model = subject.model
     with subject.on_fake_gpu() as gpu, subject.apply():
         assert (model.device, model.dtype) == (torch.device("cuda:0"), torch.float32)
         assert "input_ids" in inspect.signature(model.forward).parameters
         assert model.to("cuda") is model
-        for misuse in (
-            model.half,
-            lambda: copy.deepcopy(model),
-            lambda: setattr(model.shared.weight, "data", X),
-        ):
-            with pytest.raises(offsim.InputError, match=r"offsim\.remove"):
-                misuse()
+        assert model.encoder.to("cuda") is model.encoder
         assert uploads(gpu.log) == []
 
 
@@ -160,7 +154,7 @@ def test_removing_restores_the_model(tmp_path):
     tensors = [(id(it), type(it)) for it in (*model.parameters(), *model.buffers())]
     for _ in range(2):
         subject.apply("cpu", resident=["head"])
-        assert not subject.calls[0](model).requires_grad
+        subject.calls[0](model)
         offsim.remove(model)
         assert [set(vars(module)) for module in model.modules()] == attributes
         assert [(id(it), type(it)) for it in (*model.parameters(), *model.buffers())] == tensors

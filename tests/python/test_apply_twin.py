@@ -11,11 +11,12 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 import offsim
 from apply_helpers import WRITES, FakeCuda, RawScale, Subject
 
-pytestmark = pytest.mark.filterwarnings("ignore::offsim.PlanWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::offsim.PlanWarning"), pytest.mark.usefixtures("small_heap")]
 
 SEEDS = int(os.environ.get("OFFSIM_TWIN_SEEDS", "20"))
 STEPS = 30
@@ -75,8 +76,8 @@ NAMES = [name for name in Net().state_dict() if "num_batches" not in name]
 class Side:
     """One of the two models. Both draw the same random numbers, so they do the same."""
 
-    def __init__(self, model, seed, device):
-        self.model, self.device, self.random = model, device, random.Random(seed)
+    def __init__(self, model, seed, device, gpu=None):
+        self.model, self.device, self.gpu, self.random = model, device, gpu, random.Random(seed)
         self.held = []  # tensors that share a weight's memory, or once did
         self.did = []
 
@@ -136,7 +137,12 @@ class Side:
     def load(self):
         device = self.choose(["cpu", self.device])
         state = {key: self.values(it, device) for key, it in self.model.state_dict().items()}
+        for tensor in state.values() if self.gpu and device == "cpu" else ():
+            self.gpu.follow(tensor, None)
         self.model.load_state_dict(state, assign=self.choose([True, False, False]))
+        if device != self.device:  # until the next call, what was assigned is on the host
+            return self.call()
+        return None
 
     def cast(self):
         self.model.to(self.choose([torch.float32, torch.float64]))
@@ -174,6 +180,7 @@ ACTIONS += ["toggle_training", "call_otherwise", "call_block"]
 
 
 def assert_same(actual, expected):
+    actual, expected = tree_map_only(torch.Tensor, lambda it: it.cpu(), (actual, expected))
     torch.testing.assert_close(actual, expected, check_device=False, rtol=1e-4, atol=1e-5)
 
 
@@ -200,11 +207,10 @@ def start_afresh(sides):
 def test_a_planned_model_stays_equal_to_its_plain_twin(seed, device, programs):
     chance = random.Random(seed)
     torch.manual_seed(seed)
-    model = Net().eval()
+    model, gpu = Net().eval(), FakeCuda()
     in_inference_mode = seed % 3 == 0  # throughout, since PyTorch refuses later writes to what it made
     with torch.inference_mode(seed % 6 == 0):
-        sides = planned, plain = Side(copy.deepcopy(model), seed, device), Side(model, seed, device)
-    gpu = FakeCuda()
+        sides = planned, plain = Side(copy.deepcopy(model), seed, device, gpu), Side(model, seed, device)
     with (
         gpu.installed() if device == "cuda" else contextlib.nullcontext(),
         torch.inference_mode() if in_inference_mode else torch.no_grad(),
@@ -215,7 +221,7 @@ def test_a_planned_model_stays_equal_to_its_plain_twin(seed, device, programs):
             assert_same(*(side.do(ACTIONS) for side in sides))
             if chance.random() < 0.2:  # not always, since looking is a use too
                 assert_same(planned.model.state_dict(), plain.model.state_dict())
-                assert_same([it.clone() for it in planned.held], plain.held)
+                assert_same(planned.held, plain.held)
             assert gpu.hazards == []
             if chance.random() < 0.04:
                 applied.remove()

@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._C import TensorBase
+from torch._C import DispatchKey, TensorBase
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -147,7 +147,8 @@ class FakeCuda:
 
     def block_of(self, tensor: Tensor) -> Block | None:
         address = TensorBase.data_ptr(tensor) if tensor.numel() and not tensor.is_meta else -1
-        return next((block for block in self._blocks.values() if address in block.addresses), None)
+        blocks = list(self._blocks.values())  # the garbage collector may free one meanwhile
+        return next((block for block in blocks if address in block.addresses), None)
 
     def is_on_device(self, tensor: Tensor) -> bool | None:
         """None for one that could be anywhere, such as a test's input."""
@@ -176,7 +177,7 @@ class FakeCuda:
         return error
 
     def can_pin(self, size: int) -> bool:
-        allocated = sum(len(block.addresses) for block in self._blocks.values() if block.is_pinned)
+        allocated = sum(len(block.addresses) for block in list(self._blocks.values()) if block.is_pinned)
         return sum(self.registered.values()) + allocated + size <= self.pinned_limit
 
     def tick(self) -> None:
@@ -215,7 +216,8 @@ class FakeCuda:
     def launch(self, operands: list[Tensor], written: list[Tensor]) -> bool | None:
         """Whether it ran on the device. Outside a model's call, the host may compute on its own tensors."""
         places = set(map(self.is_on_device, operands))
-        if False in places and True not in places and not is_in_module_call():
+        is_host_write = written and places == {False}
+        if False in places and True not in places and (is_host_write or not is_in_module_call()):
             for tensor in written:
                 self.write_on_host(tensor)
             return False
@@ -325,7 +327,8 @@ class Placement(TorchFunctionMode):
         if is_pinned and not self.gpu.can_pin(args[0]):
             raise RuntimeError(f"CUDA error {self.gpu.fail(CUDA_ERROR_MEMORY_ALLOCATION)}")
         if func is Tensor.get_device:
-            return 0 if self.gpu.is_on_device(args[0]) else -1
+            place = self.gpu.is_on_device(args[0])
+            return 0 if place or (place is None and is_in_module_call()) else -1
         if func is Tensor.cpu and self.gpu.is_on_device(args[0]):
             return torch.empty_like(args[0], device="cpu").copy_(args[0])
         if func in (Tensor.to, torch._C._nn._parse_to):
@@ -349,10 +352,17 @@ class Kernels(TorchDispatchMode):
         without_kernel = aten.set_, aten.empty, aten.empty_like, aten._has_compatible_shallow_copy_type
         if func is aten.copy_.default and self.gpu.transfer(args[0], args[1], not any(args[2:])):
             return func(*args, **(kwargs or {}))
+        if func.is_view and func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+            # Inference mode hands these over whole, and below a mode their results would not be views.
+            with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
+                return func(*args, **(kwargs or {}))
         if func.is_view or func.overloadpacket in without_kernel:
             return func(*args, **(kwargs or {}))
         operands = tensors_in([args, kwargs])
-        on_device = self.gpu.launch(operands, written_arguments(func, args, kwargs or {}))
+        written = written_arguments(func, args, kwargs or {})
+        on_device = self.gpu.launch(operands, written)
+        if func.__name__.startswith("_foreach_"):  # their kernels count their writes, but not under a mode
+            torch.autograd.graph.increment_version(written)
         result = func(*args, **(kwargs or {}))
         for tensor in tensors_in(result) if on_device is not None else ():
             if not any(tensor is each for each in operands):

@@ -108,7 +108,7 @@ class Applied:
             ) from None
 
     def _convert(self, root: nn.Module, convert: Callable[[Tensor], Tensor], **options: Any) -> nn.Module:
-        """Stands in for Module._apply, behind `to`, `cpu` and `half`. A cast is allowed, and a move is not."""
+        """Stands in for Module._apply, behind `to`, `cpu` and `half`. It allows casts, not moves."""
         probe = torch.empty(0, device=self.device)
         if convert(probe).device != probe.device:
             raise InputError("a plan places this model's weights; call offsim.remove(model) to move it")

@@ -161,13 +161,12 @@ class CudaDevice(Device):
 
     def wait_until_idle(self) -> None:
         """An upload reads pinned memory when it runs, which can be long after it was issued."""
-        for stream in self._streams:
+        for stream in dict.fromkeys([*self._streams, torch.cuda.current_stream(self.device)]):
             stream.synchronize()
-        if (current := torch.cuda.current_stream(self.device)) not in self._streams:
-            current.synchronize()
 
     def close(self) -> None:
-        self.wait_until_idle()
+        for stream in self._streams:
+            stream.synchronize()
         with torch.cuda.device(self.device):
             while self._registered:
                 block = self._registered.pop()  # alive until it is unregistered

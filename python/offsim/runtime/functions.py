@@ -53,7 +53,7 @@ class Call:
         return self.name in VIEW_ATTRIBUTES or self.name == "__getitem__" or _is_view_operator(self.name)
 
     def written(self) -> list[Tensor]:
-        """As far as the name tells. PyTorch counts most writes, but not those of fused optimisers or norms."""
+        """As far as the name tells. PyTorch does not count those of norms or fused optimisers."""
         name = self.name.partition(".")[0]
         if name.startswith("_fused_"):
             return self.tensors()

@@ -11,12 +11,13 @@ from offsim.runtime.device import Device, empty_bytes
 from offsim.runtime.functions import CONVERSIONS, RAW_METHODS, Call
 from offsim.runtime.gradients import refusing_backward
 from offsim.runtime.interpreter import Interpreter
-from offsim.runtime.slots import Layout, Slot
+from offsim.runtime.slots import Layout, Slot, storage_key
 from offsim.runtime.tensor_classes import TensorClasses
 from offsim.runtime.weights import Owners, Weight
 
 # Their results are Python's values, or they copy between devices themselves.
 HOST_FUNCTIONS = RAW_METHODS | {"__format__", "__repr__", "copy_", "item", "tolist"}
+SHAPED_LIKE_ANOTHER = frozenset({"expand_as", "reshape_as", "view_as"})
 
 
 class Homes:
@@ -43,11 +44,12 @@ class Homes:
             return self._convert(call, away[0])
         if call.name in HOST_FUNCTIONS:
             return self._run_on_host(call, away)
-        if any(it.get_device() >= 0 for it in others) and not call.name.endswith("_as"):
+        meets_gpu = any(it.get_device() >= 0 for it in others) and call.name not in SHAPED_LIKE_ANOTHER
+        if meets_gpu or (claims_gpu and call.name in ("to", "type_as")):
             return self._run_on_device(call, away)
         if not claims_gpu or call.written() or any(it.dim() for it in others):
             return self._run_on_host(call, away)
-        if call.may_return_view() and tensors[0] is away[0] and call.name != "to":
+        if call.may_return_view():
             return tree_map_only(Tensor, self._unless_view, self._run_on_host(call, away))
         return self._run_on_device(call, away)
 
@@ -104,16 +106,19 @@ class Homes:
                 if tensor._version != version or any(tensor is it for it in written):
                     self._note_write_to(tensor)
         results = tensors_in(result)
-        if any(it.get_device() >= 0 for it in (*call.tensors(), *results)):
+        ordinary = (it for it in (*call.tensors(), *results) if type(it) not in self._classes.on_host)
+        if any(it.get_device() >= 0 for it in ordinary):
             self._device.wait_until_idle()  # the copy may be a non-blocking one
         is_host_view = type(away[0]) is self._classes.host_view or (
             call.name == "detach" and away[0] is getattr(self._owners.of(away[0]), "tensor", None)
         )
+        memory = set(map(storage_key, away))
         for tensor in results:
-            if type(tensor) is Tensor and (weight := self._owners.of(tensor)) and not weight.is_fixed:
+            if type(tensor) is Tensor and storage_key(tensor) in memory:
                 tensor.__class__ = self._classes.host_view if is_host_view else self._classes.away[Tensor]
-                weight.views[id(tensor)] = tensor
-                self._to_review[weight] = None
+                if weight := self._owners.of(tensor):
+                    weight.views[id(tensor)] = tensor
+                    self._to_review[weight] = None
         return result
 
     def _run_on_device(self, call: Call, away: list[Tensor]) -> Any:

@@ -21,6 +21,7 @@ from offsim.runtime.matching import Match
 from offsim.runtime.pass_runner import PassRunner
 from offsim.runtime.program import Program
 from offsim.runtime.slots import is_movable, move_together
+from offsim.runtime.tensor_classes import make_ordinary
 from offsim.runtime.weights import Weight
 
 
@@ -68,8 +69,10 @@ class Installation:
         with self.runner.lock:
             self._close()
             at_home = {id(weight.tensor) for weight in self._found.weights if weight.restore()}
+            held = [it for root in self._found.roots for it in (*root.parameters(), *root.buffers())]
+            for view in filter(self.runner.classes.is_own, held):
+                make_ordinary(view)
             if self.device.device.type != "cpu":
-                held = (it for root in self._found.roots for it in (*root.parameters(), *root.buffers()))
                 tensors = (*(weight.tensor for weight in self._found.weights), *filter(is_movable, held))
                 move_together((it for it in tensors if id(it) not in at_home), empty_bytes)
             for weight in self._found.weights:
@@ -91,7 +94,7 @@ class Installation:
         self.runner.interpreter.set_up()
         elsewhere = [tensor for tensor in self._found.unplanned if not self.device.holds(tensor)]
         move_together(elsewhere, partial(self.device.allocate, stream=COMPUTE))
-        self.runner.replacements.start()
+        self.runner.replacements.watch(self._found.roots)
 
     def _find_sites(self) -> None:
         """Only modules with actions get hooks, and a component that stays on the device gets none."""

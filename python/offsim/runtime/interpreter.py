@@ -23,7 +23,7 @@ class Interpreter:
         self._program = program
         self._weights = weights
         self._device = device
-        self._warn = warn
+        self.warn = warn
         self._groups: list[Group] = [tuple(buffer["tensors"]) for buffer in program.buffers]
         self._offsets = {group: self._lay_out(group) for group in set(self._groups)}
         self._packs: dict[Group, Tensor] = {}
@@ -198,13 +198,16 @@ class Interpreter:
         if weight.is_away():
             self.borrow(weight)
         assert weight.slot is not None
-        own = weight.slot if weight.slot.is_private else self.private_slot(weight)
+        if weight.home and weight.is_exposed() and self._device.holds(weight.home.tensor):
+            own = weight.home  # on the CPU it can stay with the array that shares it
+        else:
+            own = weight.slot if weight.slot.is_private else self.private_slot(weight)
         if own is not weight.slot:
             weight.slot.move_to(own)
         weight.fix(own)
         del self.bound[weight]
         self.kept += 1
-        self._warn(
+        self.warn(
             reason, f"{weight.name} {reason}; such weights stay on the device, beyond the plan's memory"
         )
 

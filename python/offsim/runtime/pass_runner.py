@@ -33,13 +33,13 @@ class PassRunner:
 
     def __init__(self, program: Program, found: Match, device: Device, lowered: Json) -> None:
         self.lock = threading.RLock()
-        self._classes, self._owners = TensorClasses(device.device, self), Owners()
+        self.classes, self._owners = TensorClasses(device.device, self), Owners()
         for weight in found.weights:
-            weight.register(self._classes, self._owners)
+            weight.register(self.classes, self._owners)
         self.interpreter = Interpreter(program, found.weights, device, self.warn)
         self.loans = Loans(self.interpreter, self._note_loan)
-        self._homes = Homes(self.interpreter, device, self._classes, self._owners)
-        self.replacements = Replacements(found.roots, self.interpreter, self._homes, device, self._owners)
+        self._homes = Homes(self.interpreter, device, self.classes, self._owners)
+        self.replacements = Replacements(self.interpreter, self._homes, device, self.classes, self._owners)
         self._program = program
         self._module_names: list[str] = lowered["modules"]
         self._component_names: list[str] = [component["name"] for component in lowered["components"]]
@@ -148,7 +148,7 @@ class PassRunner:
         for weight in weights:
             if weight.is_away():
                 self.loans.borrow(weight)
-        ordinary = self._classes.ordinary
+        ordinary = self.classes.ordinary
         tensors = [*(weight.tensor for weight in weights), *given]
         classes = [(tensor, type(tensor)) for tensor in tensors if type(tensor) in ordinary]
         for tensor, bound_class in classes:
@@ -163,7 +163,7 @@ class PassRunner:
 
     def use_away(self, call: Call) -> Any:
         if self.is_in_call():
-            away = [tensor for tensor in call.tensors() if type(tensor) in self._classes.on_host]
+            away = [tensor for tensor in call.tensors() if type(tensor) in self.classes.on_host]
             if len(weights := self._weights_among(away)) == len(away):
                 return self.loans.run(call, weights)
         with self.lock:  # between passes, or through a view that was made then
@@ -179,8 +179,8 @@ class PassRunner:
             owner = self._owners.of(tensor)
             set_data(tensor, value)
             if owner:
-                del owner.views[id(tensor)]
-                make_ordinary(tensor)
+                owner.views.pop(id(tensor), None)
+            make_ordinary(tensor)
 
     def give_address(self, tensor: Tensor, method: str) -> None:
         if self.is_in_call() and (weight := self.loans.give_address(tensor, method)):

@@ -39,7 +39,9 @@ class PassSelector:
             if self._at is not None:
                 self._lengths[self._at] = self._done
             self._at, self._done, in_order = serving[0], 0, serving[0] == following
-        routine = self._routine(self._at, self._done)
+        routine, first = self._routine(self._at, self._done), self._stages[self._at].passes[0]
+        if routine.entry != entry == first.entry:  # as a second generate() starts with the encoder again
+            self._lengths[self._at], self._done, routine = self._done, 0, first
         self._done += 1
         return routine if routine.entry == entry else self._entries[self._at][entry], in_order
 
@@ -49,8 +51,11 @@ class PassSelector:
     def _routine(self, stage: int, index: int) -> Routine:
         """The last pass makes way for the next stage. Further ones continue the steady cycle before it."""
         passes = self._stages[stage].passes
-        if index == self._lengths[stage] - 1:
-            return passes[-1]
+        routine = self._continuing(passes, index)
+        is_last = index == self._lengths[stage] - 1 and routine.calls == passes[-1].calls
+        return passes[-1] if is_last or index == len(passes) - 1 == self._lengths[stage] - 1 else routine
+
+    def _continuing(self, passes: list[Routine], index: int) -> Routine:
         last = len(passes) - 1
         if index < last:
             return passes[index]
@@ -58,4 +63,4 @@ class PassSelector:
             first = last - period
             if self.are_neighbours(passes[last - 1], passes[first]):
                 return passes[first + (index - last) % period]
-        return passes[last - 1] if last > 1 else passes[last]
+        return passes[last - 1] if last > 1 and passes[last - 1].calls == passes[last].calls else passes[last]

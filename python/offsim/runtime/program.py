@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from offsim.errors import InputError
@@ -33,6 +34,11 @@ class Routine:
     before: State
     after: State
     steps: list[tuple[Marker, list[Action]]]
+
+    @cached_property
+    def calls(self) -> int:
+        """Equal for passes that call the same modules in the same order."""
+        return hash((self.entry, *(marker for marker, _ in self.steps)))
 
     def is_idle(self) -> bool:
         return not any(actions for _, actions in self.steps)

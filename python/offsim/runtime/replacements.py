@@ -10,7 +10,17 @@ from torch import Tensor, nn
 from offsim.runtime.device import COMPUTE, Device
 from offsim.runtime.homes import Homes
 from offsim.runtime.interpreter import Interpreter
-from offsim.runtime.slots import Layout, Slot, is_movable, is_shared, move_together, set_data, storage_key
+from offsim.runtime.slots import (
+    Layout,
+    Slot,
+    is_movable,
+    is_shared,
+    move_together,
+    repoint,
+    set_data,
+    storage_key,
+)
+from offsim.runtime.tensor_classes import TensorClasses, make_ordinary
 from offsim.runtime.weights import Owners, Weight
 
 RECENT_ASSIGNMENTS = 4  # by then a loop over the parameters has dropped its own reference to the new value
@@ -74,20 +84,15 @@ class Places:
 
 class Replacements:
     def __init__(
-        self,
-        roots: list[nn.Module],
-        interpreter: Interpreter,
-        homes: Homes,
-        device: Device,
-        owners: Owners,
+        self, interpreter: Interpreter, homes: Homes, device: Device, classes: TensorClasses, owners: Owners
     ) -> None:
-        self._roots, self._interpreter, self._homes = roots, interpreter, homes
-        self._device, self._owners = device, owners
+        self._interpreter, self._homes, self._device = interpreter, homes, device
+        self._classes, self._owners = classes, owners
         self._places: list[Places] = []
         self._waiting: dict[Weight, None] = {}  # ordinary tensors, until nothing else has their memory
 
-    def start(self) -> None:
-        self._places = [Places(root, self._owners) for root in self._roots]
+    def watch(self, roots: list[nn.Module]) -> None:
+        self._places = [Places(root, self._owners) for root in roots]
 
     def assign(self, weight: Weight, value: Tensor) -> None:
         """As in PyTorch, earlier views keep the old values, and the weight shares the memory of `value`."""
@@ -121,12 +126,12 @@ class Replacements:
             (tensor, weight)
             for tensor, weight in newcomers
             if weight
-            and (is_movable(tensor) or self._owners.of(tensor))
+            and (is_movable(tensor) or self._classes.is_own(tensor))
             and isinstance(tensor, nn.Parameter) == isinstance(weight.tensor, nn.Parameter)
             and tensor.is_leaf
         ]
         for _, weight in successors:
-            self._let_go(weight)  # a newcomer that views it becomes an ordinary tensor too
+            self._let_go(weight)
         for tensor, weight in successors:
             weight.replace_tensor(tensor)
             self._waiting[weight] = None
@@ -137,6 +142,8 @@ class Replacements:
         places.replaced_last = replaced
         for tensor, _ in newcomers:
             self._join_owner(tensor)
+            if self._classes.is_own(tensor):  # a view of a weight has become one
+                make_ordinary(tensor)
         places.remember()
         for tensor, _ in newcomers:
             if id(tensor) not in self._owners.by_tensor:
@@ -157,7 +164,7 @@ class Replacements:
             if weight.stays:
                 self._return_to_slot(weight)
             else:
-                weight.adopt()
+                weight.adopt(copies=is_shared(tensor))
                 self._homes.pack(weight)
                 self._homes.note_write(weight)
 
@@ -176,9 +183,15 @@ class Replacements:
         tensor, slot = weight.tensor, weight.slot
         if slot and not slot.users() and slot.layout.nbytes == tensor.nbytes:
             weight.slot = Slot(Layout.dense(tensor), slot.bytes(), is_private=slot.is_private)
-            set_data(tensor, weight.slot.tensor.copy_(tensor.detach()))
-        else:
-            self._bring_to_device(tensor)
+            repoint(tensor, weight.slot.tensor.copy_(tensor.detach()))
+            return
+        self._bring_to_device(tensor)
+        if slot and slot.layout.nbytes != tensor.nbytes:
+            self._interpreter.warn(
+                "resized",
+                f"{weight.name} no longer has the size that was planned for it, so it takes device memory "
+                "beyond the plan's",
+            )
 
     def _bring_to_device(self, tensor: Tensor) -> None:
         if is_movable(tensor) and not self._device.holds(tensor):

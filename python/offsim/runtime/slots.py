@@ -64,7 +64,7 @@ class Slot:
 
     def take_over(self, view: Tensor) -> None:
         """Points a view of another slot at the same elements of this one."""
-        set_data(view, _view(self._storage, view.dtype, view.storage_offset(), view.shape, view.stride()))
+        repoint(view, _view(self._storage, view.dtype, view.storage_offset(), view.shape, view.stride()))
 
     def move_to(self, target: Slot) -> None:
         """Copies the contents, and takes every view along. It searches all objects, so it must be rare."""
@@ -73,6 +73,17 @@ class Slot:
             for view in gc.get_objects():
                 if issubclass(type(view), Tensor) and view is not self.tensor and self.holds(view):
                     target.take_over(view)
+
+
+def repoint(tensor: Tensor, memory: Tensor) -> None:
+    """`tensor.data = memory`. One that was made in inference mode also gets a count of its writes."""
+    try:
+        _ = tensor._version
+    except RuntimeError:
+        with torch.inference_mode(False):
+            counted = torch.empty(0, dtype=memory.dtype).requires_grad_(tensor.requires_grad)
+        torch._C._swap_tensor_impl(tensor, counted)
+    set_data(tensor, memory)
 
 
 def storage_key(tensor: Tensor) -> int | None:
@@ -124,7 +135,7 @@ def move_together(tensors: Iterable[Tensor], allocate: Callable[[int], Tensor]) 
         storage = allocate(len(whole)).copy_(bytes_of(group[0], whole)).untyped_storage()
         for tensor, span in zip(group, spans, strict=True):
             offset = (span.start - whole.start) // tensor.element_size()
-            set_data(tensor, _view(storage, tensor.dtype, offset, tensor.shape, tensor.stride()))
+            repoint(tensor, _view(storage, tensor.dtype, offset, tensor.shape, tensor.stride()))
 
 
 def _start(tensor: Tensor) -> tuple[int, int]:

@@ -40,6 +40,7 @@ class TensorClasses:
     """Those of one applied plan."""
 
     def __init__(self, device: torch.device, handler: Handler) -> None:
+        self.device = device
         away = _away_members(handler)
         claims = {
             "device": device,
@@ -57,6 +58,9 @@ class TensorClasses:
         self.bound = {it: _subclass("Streamed", it, bound) for it in (Tensor, nn.Parameter)}
         self.statistic = _subclass("Streamed", Tensor, bound | {"__torch_function__": classmethod(_count)})
         self.ordinary = {it: base for base, it in self.bound.items()} | {self.statistic: Tensor}
+
+    def is_own(self, tensor: Tensor) -> bool:
+        return type(tensor) in self.on_host or type(tensor) in self.ordinary
 
     def bound_class(self, tensor: Tensor) -> type[Tensor]:
         may_be_statistic = type(tensor) is Tensor and tensor.dim() == 1 and tensor.is_floating_point()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offsim.runtime.device import empty_bytes
-from offsim.runtime.slots import Layout, Slot, bytes_of, set_data, storage_key
+from offsim.runtime.slots import Layout, Slot, bytes_of, repoint, set_data, storage_key
 from offsim.runtime.tensor_classes import TensorClasses, make_ordinary
 
 
@@ -55,20 +55,17 @@ class Weight:
         self.tensor = tensor
         self._owners.by_tensor[id(tensor)] = self
 
-    def adopt(self) -> None:
-        """Sends an ordinary tensor away. Its own memory becomes its home, if that is dense and on the host."""
+    def adopt(self, copies: bool = False) -> None:
+        """Sends an ordinary tensor away. Its own memory can be its home, if dense and on the host."""
         tensor = self.tensor
         if (layout := Layout.dense(tensor)) != self.layout:
             self.layout = layout
-        if tensor.get_device() < 0 and tensor.stride() == layout.strides:
+        if not copies and tensor.get_device() < 0 and tensor.stride() == layout.strides:
             home = Slot(self.layout, bytes_of(tensor))
         else:
             home = Slot(self.layout, empty_bytes(layout.nbytes))
             home.tensor.copy_(tensor.detach())
-        if not _counts_writes(tensor):
-            with torch.inference_mode(False):
-                counted = torch.empty(0, dtype=layout.dtype).requires_grad_(tensor.requires_grad)
-            torch._C._swap_tensor_impl(tensor, counted)
+        repoint(tensor, home.tensor)
         self._own_class = type(tensor)
         self._away_class = self._classes.away[self._own_class]
         self._bound_class = self._classes.bound_class(tensor)
@@ -76,10 +73,12 @@ class Weight:
         self.move_home(home)
 
     def let_go(self) -> None:
-        """Makes a weight that is away an ordinary tensor, and its views too, on memory that no plan reads."""
+        """Makes a weight that is away an ordinary tensor. It and its views get memory that no plan reads."""
         assert self.home is not None
         if self.home is self.packed:
             self.move_home(Slot(self.layout, empty_bytes(self.layout.nbytes).copy_(self.home.bytes())))
+        if self._classes.device.type != "cpu":
+            self.views.clear()  # they keep their class, so they still work beside the device's tensors
         self.restore()
 
     def restore(self) -> bool:
@@ -157,11 +156,3 @@ class Weight:
             make_ordinary(view := self.views.popitem()[1])
             if target:
                 target.take_over(view)
-
-
-def _counts_writes(tensor: Tensor) -> bool:
-    """One that was made in inference mode does not, even once it has other memory."""
-    try:
-        return tensor._version >= 0
-    except RuntimeError:
-        return False
