@@ -1,3 +1,4 @@
+import gc
 import shutil
 import sys
 from pathlib import Path
@@ -21,6 +22,14 @@ def browser():
     assert chromium, "install chromium; ./run test does"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def small_heap():
+    """Hides the imported libraries from the garbage collector, which `apply` asks for a weight's views."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
