@@ -44,7 +44,7 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/folder.cmake)
 
-set(OFFSIM_LIBRARIES core workloads schedules sim profiler replay notebooks_export compare)
+set(OFFSIM_LIBRARIES core workloads schedules sim profiler replay notebooks_export compare api)
 foreach(folder ${OFFSIM_LIBRARIES} cli)
   add_subdirectory(${folder})
 endforeach()

@@ -28,15 +28,36 @@ void print(std::string_view text) { current_outcome().output += text; }
 
 void print_json(const Json& json) { print(dump_json(json) + "\n"); }
 
-void print_note(std::string_view text) {
-  std::vector<std::string>& notes = current_outcome().notes;
-  if (std::ranges::count(notes, text) == 0) notes.emplace_back(text);
+void print_note(std::string_view text) { context().note(text); }
+
+Context& context() { return current_outcome().context; }
+
+Values& values() { return current_outcome().values; }
+
+void keep(Workload workload, Program program, std::optional<Machine> machine) {
+  values().workload = std::make_shared<const Workload>(std::move(workload));
+  values().program = std::move(program);
+  values().machine = std::move(machine);
 }
 
 std::string version() { return OFFSIM_VERSION; }
 
+Command calibrate_command();
+Command check_command();
+Command compare_command();
+Command export_command();
+Command import_command();
+Command list_command();
+Command lower_command();
+Command plan_command();
+Command record_command();
+Command replay_command();
+Command show_command();
+Command simulate_command();
+Command sweep_command();
+
 std::vector<Command> all_commands() {
-  std::vector<Command> commands = declared_commands();
+  std::vector<Command> commands{calibrate_command(), check_command(), compare_command(), export_command(), import_command(), list_command(), lower_command(), plan_command(), record_command(), replay_command(), show_command(), simulate_command(), sweep_command()};
   for (Command& command : commands)
     command.options.push_back({"--json", "Print the result as JSON", Arity::Flag});
   return commands;

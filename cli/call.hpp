@@ -12,13 +12,14 @@ namespace offsim::cli {
 struct Outcome {
   ExitStatus status = kAnswered;
   std::string output;
-  std::vector<std::string> notes;
+  Context context;
+  Values values;
   std::string error;  // one line; with one, there is no output and no note
 };
 
 std::string version();
 
-// The declared commands, each with --json.
+// The commands, each with --json.
 std::vector<Command> all_commands();
 
 // Gathers what `work` prints on this thread, and turns what it throws into a status and an error.

@@ -6,8 +6,13 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include <memory>
 
 #include "offsim/core/json.hpp"
+#include "offsim/api/context.hpp"
+#include "offsim/core/timeline.hpp"
+#include "offsim/schedules/schedule.hpp"
+#include "offsim/workloads/machine.hpp"
 
 // Commands describe their arguments as plain data, so that only command_line.cpp compiles the parser.
 namespace offsim::cli {
@@ -58,6 +63,18 @@ class Arguments {
   // Every command takes --json.
   [[nodiscard]] bool wants_json() const { return has("--json"); }
 
+  // From Python, a word may stand for a value instead of naming a file.
+  std::map<std::string, std::shared_ptr<const Workload>> workloads;
+  std::map<std::string, Schedule> schedules;
+  std::vector<std::string> files_behind_values;
+
+  [[nodiscard]] std::shared_ptr<const Workload> workload(const std::string& word) const {
+    return workloads.contains(word) ? workloads.at(word) : nullptr;
+  }
+  [[nodiscard]] Schedule schedule(const std::string& word) const {
+    return schedules.contains(word) ? schedules.at(word) : Schedule(word);
+  }
+
  private:
   std::map<std::string, std::vector<std::string>> values_;
 };
@@ -74,7 +91,21 @@ void print(std::string_view text);
 void print_json(const Json& json);
 void print_note(std::string_view text);  // to standard error, once, just before the result
 
-// Each cli/<name>_command.cpp defines `Command <name>_command()`, and the build lists them here.
-std::vector<Command> declared_commands();
+Context& context();
+
+// What a command made besides its text, which Python takes.
+struct Values {
+  std::shared_ptr<const Workload> workload;
+  std::optional<Program> program;
+  std::optional<Machine> machine;
+  std::optional<Timeline> timeline;  // where the three above do not give it
+  std::string plan_file;
+};
+Values& values();
+void keep(Workload workload, Program program, std::optional<Machine> machine = std::nullopt);
+
+// Python passes these beside a command's options.
+inline constexpr char kWorkloadRequest[] = "load";     // show: take a run as a workload
+inline constexpr char kTimelineRequest[] = "timeline";  // simulate: keep that of as-recorded
 
 }  // namespace offsim::cli

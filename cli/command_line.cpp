@@ -64,7 +64,16 @@ std::vector<NamedFile> redirected_streams() {
   return streams;
 }
 
-ExitStatus parse_and_run(const std::vector<std::string>& words) {
+void load_python_policies(const Command& command, Arguments& arguments, const PolicyLoader& load_policy) {
+  for (const Option& option : command.options) {
+    for (const std::string& word : arguments.all(option.name)) {
+      if (option.files == FileUse::Schedule && file_of_python_policy(word))
+        arguments.schedules.emplace(word, load_policy(word));
+    }
+  }
+}
+
+ExitStatus parse_and_run(const std::vector<std::string>& words, const PolicyLoader& load_policy) {
   const std::vector<Command> commands = all_commands();
   refuse_unknown_names(commands, words);
   CLI::App app("Records, simulates and replays GPU weight-offload schedules.", "offsim");
@@ -88,6 +97,7 @@ ExitStatus parse_and_run(const std::vector<std::string>& words) {
   }
   for (const Command& command : commands) {
     if (!app.got_subcommand(command.name)) continue;
+    load_python_policies(command, arguments[command.name], load_policy);
     const CleanUpOnSignal cleanup;
     const ProgressLine progress;
     return run_guarded(command, arguments[command.name], redirected_streams());
@@ -98,10 +108,10 @@ ExitStatus parse_and_run(const std::vector<std::string>& words) {
 
 }  // namespace
 
-int run_command_line(const std::vector<std::string>& words) {
-  const Outcome outcome = capture([&] { return parse_and_run(words); });
+int run_command_line(const std::vector<std::string>& words, const PolicyLoader& load_policy) {
+  const Outcome outcome = capture([&] { return parse_and_run(words, load_policy); });
   if (!outcome.error.empty()) std::fprintf(stderr, "offsim: %s\n", printable(outcome.error).c_str());
-  for (const std::string& note : outcome.notes) std::fprintf(stderr, "note: %s\n", printable(note).c_str());
+  for (const std::string& note : outcome.context.notes) std::fprintf(stderr, "note: %s\n", printable(note).c_str());
   const std::string text = printable_lines(outcome.output);
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     std::fputs("offsim: standard output: cannot write the result\n", stderr);

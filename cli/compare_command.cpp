@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "command.hpp"
 #include "offsim/compare/report.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/core/units.hpp"
-#include "run_summary.hpp"
+#include "options.hpp"
 
 namespace offsim::cli {
 namespace {
-
-constexpr char kReportFileOption[] = "-o,--output";
 
 struct ComparisonFormat {
   std::string name;
@@ -64,14 +61,14 @@ ExitStatus run_compare(const Arguments& arguments) {
   const std::string before = *arguments.get("old");
   const std::string after = *arguments.get("new");
   std::map<std::string, const ComparisonFormat*> reports;
-  for (const std::string& path : arguments.all(kReportFileOption)) {
+  for (const std::string& path : arguments.all(kOutputOption)) {
     reports[path] = &comparison_format(&ComparisonFormat::ending, "ending of the report " + path,
                                        std::filesystem::path(path).extension().string());
   }
 
   const compare::Comparison comparison = compare::compare_paths(before, after, limits);
   for (const auto& report : reports) write_file(report.first, report.second->render(comparison));
-  for (const std::string& warning : comparison.warnings) print_note("warning: " + printable(warning));
+  for (const std::string& warning : comparison.warnings) print_note("warning: " + warning);
   if (shown.name == "json") {
     print_json(comparison_json(comparison));
   } else {
@@ -93,7 +90,7 @@ Command compare_command() {
             Arity::Optional, "PERCENT"},
            {"--fail-on-change", "Also exit with 1 on an improvement, or on what is added", Arity::Flag},
            {"--format", "text (default), markdown, junit or json", Arity::Optional, "NAME"},
-           {kReportFileOption, "Also write a report: .md, .xml for JUnit, .json or .txt; repeatable",
+           {kOutputOption, "Also write a report: .md, .xml for JUnit, .json or .txt; repeatable",
             Arity::Many, "FILE", FileUse::Output}},
           run_compare};
 }

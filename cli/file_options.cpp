@@ -63,7 +63,8 @@ Paths files_read_for(FileUse use, const std::string& value) {
     case FileUse::Workload:
       return files_of_workload(value);
     case FileUse::Schedule:
-      return names_plan_file(value) ? Paths{value} : Paths();
+      if (const auto file = file_of_python_policy(value)) return {*file};
+      return Schedule(value).is_plan_file() ? Paths{value} : Paths();
     case FileUse::Results:
       return files_under(value, kAnyDepth, is_json_name);
     case FileUse::Folder:
@@ -107,10 +108,19 @@ std::vector<NamedFile> files_written(const Command& command, const Arguments& ar
 
 }  // namespace
 
+std::optional<std::string> file_of_python_policy(const std::string& schedule) {
+  if (trim(schedule).starts_with('{')) return std::nullopt;
+  const std::size_t ending = (schedule + ":").find(".py:");
+  return ending == std::string::npos ? std::nullopt : std::optional(schedule.substr(0, ending + 3));
+}
+
 std::vector<NamedFile> files_read(const Command& command, const Arguments& arguments) {
   std::vector<NamedFile> files;
+  for (const std::string& path : arguments.files_behind_values) files.push_back({path});
   for (const Option& option : command.options) {
     for (const std::string& value : arguments.all(option.name)) {
+      const bool is_value = arguments.workloads.contains(value) || arguments.schedules.contains(value);
+      if (is_value && !file_of_python_policy(value)) continue;
       for (fs::path& path : files_read_for(option.files, value))
         files.push_back({std::move(path), role_of(option)});
     }

@@ -8,6 +8,9 @@
 // The files behind a command's options, found from each Option's FileUse.
 namespace offsim::cli {
 
+// FILE.py of the schedule FILE.py:Class.
+std::optional<std::string> file_of_python_policy(const std::string& schedule);
+
 std::vector<NamedFile> files_read(const Command& command, const Arguments& arguments);
 
 // Guards the outputs, runs the command, and then puts all that it wrote in place together. `streams` are

@@ -1,26 +1,22 @@
-#include <string>
+#include <nlohmann/json.hpp>
 
-#include "command.hpp"
+#include "offsim/api/render/run_summary.hpp"
+#include "offsim/api/runs.hpp"
 #include "offsim/profiler/load_run.hpp"
 #include "offsim/profiler/run_file.hpp"
-#include "offsim/profiler/summary.hpp"
-#include "run_summary.hpp"
-
-#include <nlohmann/json.hpp>
+#include "options.hpp"
 
 namespace offsim::cli {
 namespace {
 
-constexpr char kRunFileOption[] = "-o,--output";
-
 ExitStatus run_import(const Arguments& arguments) {
   const std::string input = *arguments.get("trace");
-  const auto output = arguments.get(kRunFileOption);
+  const auto output = arguments.get(kOutputOption);
   const recorded::Run imported = recorded::load_run(input);
   if (!imported.has_gpu_work()) throw InputError(input + ": CPU-only: a run file with no GPU work");
   const recorded::Summary summary = recorded::summarize(imported);
   if (output) recorded::write_run(*output, imported);
-  print_run_notes(imported);
+  note_gaps(imported, context());
   if (arguments.wants_json()) {
     Json json = summary_json("import", imported, summary);
     json["streams"] = summary.stream_ids;
@@ -39,9 +35,10 @@ Command import_command() {
           "Read a PyTorch profiler or Nsight Systems trace",
           {{"trace", "Profiler JSON or Nsight SQLite, plain or gzipped, or a .nsys-rep", Arity::Required,
             "FILE", FileUse::Input},
-           {kRunFileOption, "The run file to write (.json or .json.gz)", Arity::Optional, "FILE",
+           {kOutputOption, "The run file to write (.json or .json.gz)", Arity::Optional, "FILE",
             FileUse::Output}},
           run_import};
 }
+
 
 }  // namespace offsim::cli

@@ -1,79 +1,13 @@
-#include <fmt/format.h>
-
 #include <nlohmann/json.hpp>
 
 #include "command.hpp"
-#include "offsim/notebooks_export/result_json.hpp"
-#include "offsim/notebooks_export/text_table.hpp"
-#include "offsim/schedules/schedule.hpp"
-#include "offsim/workloads/catalog.hpp"
-#include "offsim/workloads/machine.hpp"
+#include "offsim/api/render/listing.hpp"
 
 namespace offsim::cli {
 namespace {
 
-// It is no policy: it needs a run, and not a workload.
-constexpr char kAsRecordedName[] = "as-recorded";
-constexpr char kAsRecordedHelp[] = "A run file's or trace's own operations, timed anew by `simulate`";
-
-Json everything_json() {
-  Json json = result_json("list");
-  for (const CatalogEntry& workload : catalog_entries()) {
-    Json entry{
-        {"name", workload.name}, {"description", workload.description}, {"settings", workload.settings}};
-    for (const CatalogEntry::Part& component : workload.components)
-      entry["components"].push_back(component.name);
-    json["workloads"].push_back(std::move(entry));
-  }
-  for (const std::string& name : preset_names())
-    json["gpus"].push_back(Json::parse(machine_to_json(preset(name))));
-  for (const PolicyInfo& policy : list_policies()) {
-    Json options = Json::array();
-    for (const OptionInfo& option : policy.options) {
-      options.push_back({{"name", option.name},
-                         {"values", option.values},
-                         {"default", option.default_value},
-                         {"help", option.help}});
-    }
-    json["schedules"].push_back({{"name", policy.name}, {"help", policy.help}, {"options", options}});
-  }
-  json["run_schedules"].push_back({{"name", kAsRecordedName}, {"help", kAsRecordedHelp}});
-  return json;
-}
-
-std::string everything_text() {
-  std::vector<TextRow> workloads{{"Workloads", "weights"}};
-  for (const CatalogEntry& workload : catalog_entries()) {
-    Bytes weights;
-    for (const CatalogEntry::Part& component : workload.components) weights += component.weight_bytes;
-    workloads.push_back({"  " + workload.name, format_bytes(weights), workload.description});
-    if (workload.components.size() == 1) continue;
-    for (const CatalogEntry::Part& component : workload.components) {
-      workloads.push_back({fmt::format("  {}/{}", workload.name, component.name),
-                           format_bytes(component.weight_bytes), component.class_name});
-    }
-  }
-  std::vector<TextRow> gpus{{"GPUs", "memory", "link", "16-bit products"}};
-  for (const std::string& name : preset_names()) {
-    const Machine machine = preset(name);
-    gpus.push_back({"  " + name, machine.device_memory ? format_bytes(*machine.device_memory) : "-",
-                    fmt::format("{:.3g} GB/s", machine.pinned_upload_rate.value / 1e9),
-                    fmt::format("{:.0f} TFLOP/s", machine.matmul_rate.value / 1e12), machine.description});
-  }
-  std::string text = fmt::format("{}\n{}\nSchedules, spelled policy:key=value,...\n",
-                                 format_table(workloads, "lrl"), format_table(gpus, "lrrrl"));
-  for (const PolicyInfo& policy : list_policies()) {
-    text += fmt::format("  {}: {}\n", policy.name, policy.help);
-    for (const OptionInfo& option : policy.options) {
-      text += fmt::format("    {}={} (default: {})\n        {}\n", option.name, option.values,
-                          option.default_value, option.help);
-    }
-  }
-  return text + fmt::format("  {}: {}\n", kAsRecordedName, kAsRecordedHelp);
-}
-
 ExitStatus run_list(const Arguments& arguments) {
-  arguments.wants_json() ? print_json(everything_json()) : print(everything_text());
+  arguments.wants_json() ? print_json(listing_json()) : print(listing_text());
   return kAnswered;
 }
 
@@ -82,5 +16,6 @@ ExitStatus run_list(const Arguments& arguments) {
 Command list_command() {
   return {"list", "List workloads, GPUs and schedules with their options", {}, run_list};
 }
+
 
 }  // namespace offsim::cli

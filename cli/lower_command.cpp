@@ -1,180 +1,36 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
-#include <set>
 
-#include "command.hpp"
-#include "offsim/core/error.hpp"
-#include "offsim/core/files.hpp"
-#include "offsim/core/text.hpp"
+#include "offsim/api/lower.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
-#include "offsim/schedules/hazards.hpp"
-#include "offsim/schedules/plan/live_model.hpp"
-#include "offsim/schedules/plan/plan_file.hpp"
-#include "offsim/workloads/load.hpp"
+#include "offsim/schedules/program_json.hpp"
+#include "options.hpp"
 
-// docs/apply.md describes the result.
 namespace offsim::cli {
 namespace {
 
-template <class IdType>
-Json indices_json(const std::vector<IdType>& ids) {
-  Json list = Json::array();
-  for (const IdType id : ids) list.push_back(id.index);
-  return list;
-}
-
-Json operations_json(const Body& body) {
-  const Overloaded row{
-      [](const op::Enter& it) {
-        return Json::array({"enter", it.module.index});
-      },
-      [](const op::Exit& it) {
-        return Json::array({"exit", it.module.index});
-      },
-      [](const op::Allocate& it) {
-        return Json::array({"allocate", it.buffer.index, it.stream.index});
-      },
-      [](const op::Free& it) {
-        return Json::array({"free", it.buffer.index});
-      },
-      [](const op::RecordStream& it) {
-        return Json::array({"record_stream", it.buffer.index, it.stream.index});
-      },
-      [](const op::EmptyCache&) { return Json::array({"empty_cache"}); },
-      [](const op::Copy& it) {
-        return Json::array({"copy", it.from.index, it.to.index, it.stream.index, it.blocking});
-      },
-      [](const op::HostCopy& it) {
-        return Json::array({"host_copy", it.from.index, it.to.index});
-      },
-      [&](const op::Launch& it) {
-        Json launch = Json::array({"launch"});
-        for (std::int32_t at = it.first_read; at < it.first_read + it.read_count; ++at)
-          launch.push_back(Json::array({body.reads[at].tensor.index, body.reads[at].buffer.index}));
-        return launch;
-      },
-      [](const op::RecordEvent& it) {
-        return Json::array({"record_event", it.event.index, it.stream.index});
-      },
-      [](const op::StreamWait& it) {
-        return Json::array({"stream_wait", it.stream.index, it.event.index});
-      },
-      [](const op::HostWaitEvent& it) {
-        return Json::array({"host_wait_event", it.event.index});
-      },
-      [](const op::HostWaitStream& it) {
-        return Json::array({"host_wait_stream", it.stream.index});
-      },
-      [](const op::HostWork&) { return Json(); },
-      [](const op::Delay&) { return Json(); },
-      [](const auto&) -> Json {
-        throw InputError("the plan's policy needs a second host thread, which hooks cannot give it");
-      }};
-  Json rows = Json::array();
-  for (const Op& each : body.ops) {
-    if (Json json = std::visit(row, each); !json.is_null()) rows.push_back(std::move(json));
-  }
-  return rows;
-}
-
-void add_lowered_model(Json& json, const Workload& workload) {
-  for (const char* key : {"components", "modules", "tensors"}) json[key] = Json::array();
-  for (const Component& component : workload.components) {
-    json["components"].push_back({{"name", component.name},
-                                  {"modules", indices_json(component.modules)},
-                                  {"tensors", indices_json(component.tensors)}});
-  }
-  for (const Module& module : workload.modules) json["modules"].push_back(module.name);
-  for (const Tensor& tensor : workload.tensors) {
-    json["tensors"].push_back({{"name", tensor.name},
-                               {"bytes", tensor.bytes.count()},
-                               {"dtype", tensor.dtype},
-                               {"saved", tensor.kind != TensorKind::TransientBuffer}});
-  }
-}
-
-void add_lowered_program(Json& json, const Workload& workload, const Program& program) {
-  constexpr std::array kPlaces{"device", "pageable", "pinned", "pinned_packed", "disk"};
-  json["streams"] = program.streams.size();
-  json["events"] = program.event_count;
-  json["loaded"] = indices_json(program.loaded);
-  json["setup"] = operations_json(program.setup);
-  for (const char* key : {"buffers", "bodies", "stages"}) json[key] = Json::array();
-  for (const Buffer& buffer : program.buffers) {
-    json["buffers"].push_back({{"place", kPlaces.at(static_cast<std::size_t>(buffer.place))},
-                               {"bytes", buffer.bytes.count()},
-                               {"tensors", indices_json(buffer.tensors)},
-                               {"inside", buffer.inside.valid() ? Json(buffer.inside.index) : Json()},
-                               {"offset", buffer.offset.count()}});
-  }
-  for (const Body& body : program.bodies) json["bodies"].push_back(operations_json(body));
-  for (std::size_t index = 0; index < workload.stages.size(); ++index) {
-    const Stage& stage = workload.stages[index];
-    Json repeats = Json::array();
-    std::size_t done = 0;
-    for (const Repeat& repeat : program.stages[index]) {
-      for (std::int64_t time = 0; time < repeat.times; ++time) {
-        const std::string& entry = workload.passes[stage.passes[done++]].entry;
-        if (time == 0 || repeats.back()["entry"] != entry)
-          repeats.push_back({{"body", repeat.body.index}, {"entry", entry}, {"times", 0}});
-        repeats.back()["times"] = repeats.back()["times"].get<std::int64_t>() + 1;
-      }
-    }
-    json["stages"].push_back({{"component", stage.component.index}, {"passes", std::move(repeats)}});
-  }
-}
-
-std::set<ModuleId> read_whole_modules(const Arguments& arguments, const Workload& workload) {
-  std::set<ModuleId> found;
-  for (const std::string& name : arguments.all("--whole")) {
-    const std::size_t before = found.size();
-    for (const Component& component : workload.components) {
-      for (const ModuleId module : component.modules) {
-        if (name == component.name + "/" + workload.modules[module].name) found.insert(module);
-      }
-    }
-    if (found.size() == before) {
-      throw InputError(fmt::format("--whole {}: no such module, or it is named twice; write it as {}/MODULE",
-                                   quote(name), workload.components[ComponentId(0)].name));
-    }
-  }
-  return found;
-}
-
 ExitStatus run_lower(const Arguments& arguments) {
-  const std::string path = *arguments.get("plan");
-  const std::string text = read_file(path);
-  const auto source = arguments.get("--workload");
-  Workload workload = source ? load_workload(*source) : plan_workload(text, path);
-  if (const auto steps = arguments.get("--steps"))
-    set_steps(workload, parse_count(*steps, "--steps", 1, kMaxSteps));
-  Plan plan = parse_plan(workload, text, path);
-  const std::set<ModuleId> whole = read_whole_modules(arguments, workload);
-  workload = as_hooks_see(std::move(workload), whole);
-  const Refit refit = whole.empty() ? Refit() : refit_buffers(workload, plan);
-  Program program = lower_plan(workload, plan);
-  const std::vector<Hazard> hazards = find_hazards(workload, program);
-  drop_activations(program);
-
-  Json json = result_json("lower");
-  json.update({{"workload", workload.name},
-               {"policy", plan.policy.empty() ? Json() : Json(plan.policy)},
-               {"whole", arguments.all("--whole")},
-               {"buffer_growth_bytes", refit.buffer_growth.count()},
-               {"newly_streamed_bytes", refit.newly_streamed.count()},
-               {"hazards", hazards_json(hazards)}});
-  add_lowered_model(json, workload);
-  add_lowered_program(json, workload, program);
+  const Schedule schedule = arguments.schedule(*arguments.get("plan"));
+  LowerOptions options{.steps = read_count(arguments, "--steps", 1, kMaxSteps), .whole = arguments.all("--whole")};
+  if (const auto source = arguments.get("--workload"))
+    options.workload = load({.source = *source, .value = arguments.workload(*source)}, context());
+  const Lowered lowered = lower_for_hooks(schedule, std::move(options), context());
   if (arguments.wants_json()) {
+    Json json = result_json("lower");
+    json.update({{"workload", lowered.workload.name},
+                 {"policy", lowered.policy.empty() ? Json() : Json(lowered.policy)},
+                 {"whole", arguments.all("--whole")},
+                 {"buffer_growth_bytes", lowered.refit.buffer_growth.count()},
+                 {"newly_streamed_bytes", lowered.refit.newly_streamed.count()},
+                 {"hazards", hazards_json(lowered.hazards)}});
+    json.update(program_json(lowered.workload, lowered.program));
     print(dump_json(json, -1) + "\n");
   } else {
-    print(fmt::format("The program of {} for {}. Distinct passes: {}. Hazards: {}. --json prints it.\n", path,
-                      workload.name, program.bodies.size(), hazards.size()));
+    print(fmt::format("The program of {} for {}. Distinct passes: {}. Hazards: {}. --json prints it.\n", schedule.text(),
+                      lowered.workload.name, lowered.program.bodies.size(), lowered.hazards.size()));
   }
-  return hazards.empty() ? kAnswered : kCheckFailed;
+  return lowered.hazards.empty() ? kAnswered : kCheckFailed;
 }
 
 }  // namespace
@@ -183,12 +39,13 @@ Command lower_command() {
   return {
       "lower",
       "Print the operations that offsim.apply runs for a plan; exits with 1 on a hazard",
-      {{"plan", "A plan file", Arity::Required, "PLAN", FileUse::Input},
-       {"--workload", "The call order, for a plan written by hand", Arity::Optional, "W", FileUse::Workload},
+      {{"plan", "A plan file, or with --workload any schedule", Arity::Required, "PLAN", FileUse::Schedule},
+       {"--workload", "The call order, for a policy or a plan written by hand", Arity::Optional, "W", FileUse::Workload},
        {"--steps", "How many passes the repeated stage has (default: as planned)", Arity::Optional, "N"},
        {"--whole", "A module in which no hook can run, such as a compiled block", Arity::Many,
         "COMPONENT/MODULE"}},
       run_lower};
 }
+
 
 }  // namespace offsim::cli

@@ -2,22 +2,20 @@
 
 #include <nlohmann/json.hpp>
 
-#include "command.hpp"
+#include "offsim/api/render/run_summary.hpp"
+#include "offsim/api/runs.hpp"
 #include "offsim/profiler/record.hpp"
 #include "offsim/profiler/run_file.hpp"
-#include "offsim/profiler/summary.hpp"
-#include "run_summary.hpp"
+#include "options.hpp"
 
 namespace offsim::cli {
 namespace {
-
-constexpr char kOutputOption[] = "-o,--output";
 
 void print_notes(const recorded::Recording& recording) {
   const recorded::Run& run = recording.run;
   if (run.exit_status.value_or(0) != 0)
     print_note(fmt::format("the command ended with status {}", *run.exit_status));
-  print_run_notes(run);
+  note_gaps(run, context());
   if (!run.has_gpu_work()) {
     print_note("no GPU work was recorded");
   } else if (run.ranges.empty()) {
@@ -73,5 +71,6 @@ Command record_command() {
         FileUse::Folder}},
       run_record};
 }
+
 
 }  // namespace offsim::cli

@@ -2,13 +2,14 @@
 
 #include <nlohmann/json.hpp>
 
-#include "inputs.hpp"
+#include "offsim/api/render/run_report.hpp"
+#include "offsim/api/render/run_summary.hpp"
+#include "offsim/api/runs.hpp"
 #include "offsim/notebooks_export/compile_report.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/result_text.hpp"
-#include "run_inputs.hpp"
-#include "run_report.hpp"
-#include "run_summary.hpp"
+#include "offsim/profiler/load_run.hpp"
+#include "options.hpp"
 
 namespace offsim::cli {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 ExitStatus show_run(const Arguments& arguments) {
   refuse_workload_options(arguments, "show on a run");
   const std::string path = *arguments.get("workload");
-  const recorded::Run run = read_run_input(path);
+  const recorded::Run run = read_run_with_gpu_work(path, context());
   const recorded::Diagnosis diagnosis = recorded::diagnose(recorded::Activity(run));
   if (arguments.wants_json()) {
     Json json = summary_json("show", run, recorded::summarize(run));
@@ -29,8 +30,10 @@ ExitStatus show_run(const Arguments& arguments) {
 }
 
 ExitStatus run_show(const Arguments& arguments) {
-  if (names_run(arguments) && !arguments.has(kModelOption)) return show_run(arguments);
-  const Workload workload = read_workload(arguments);
+  const std::string name = *arguments.get("workload");
+  const bool is_run = !arguments.workload(name) && !arguments.has("--model") && recorded::is_run_or_trace(name);
+  if (is_run && !arguments.has(kWorkloadRequest)) return show_run(arguments);
+  Workload workload = read_workload(arguments);
   if (arguments.wants_json()) {
     Json json = result_json("show");
     json.update(workload_json(workload));
@@ -39,6 +42,7 @@ ExitStatus run_show(const Arguments& arguments) {
   } else {
     print(workload_text(workload) + observed_compilation_text(workload));
   }
+  values().workload = std::make_shared<const Workload>(std::move(workload));
   return kAnswered;
 }
 
@@ -48,5 +52,6 @@ Command show_command() {
   return {"show", "Describe a workload (sizes, FLOPs, call order), or diagnose a run or a trace",
           with_workload_options({}), run_show};
 }
+
 
 }  // namespace offsim::cli

@@ -1,50 +1,61 @@
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
-#include "as_recorded.hpp"
-#include "inputs.hpp"
-#include "offsim/notebooks_export/compile_report.hpp"
-#include "offsim/notebooks_export/layer_figures.hpp"
-#include "offsim/notebooks_export/result_json.hpp"
-#include "offsim/notebooks_export/result_text.hpp"
-#include "offsim/schedules/memory_limit.hpp"
-#include "offsim/schedules/schedule.hpp"
-#include "report_output.hpp"
-#include "timeline_output.hpp"
-#include "varying_report.hpp"
+#include "offsim/api/render/reconstructions.hpp"
+#include "offsim/api/render/simulation.hpp"
+#include "options.hpp"
 
 namespace offsim::cli {
 namespace {
 
-ExitStatus run_simulate(const Arguments& arguments) {
-  if (is_as_recorded(*arguments.get(kScheduleOption))) return simulate_as_recorded(arguments);
-  const TimelineOutput output(arguments);
-  const ReportOutput reports(arguments);
-  const Workload workload = read_workload(arguments);
-  const Machine machine = read_machine(arguments, workload);
-  const std::string schedule = with_memory_limit(*arguments.get(kScheduleOption), machine);
+constexpr std::int64_t kMostSamples = 100'000;
 
-  Timeline timeline;
-  const Program program = lower(workload, schedule);
-  const Prediction prediction =
-      simulate(workload, program, machine, output.is_wanted() ? &timeline : nullptr);
-  output.write(timeline);
-  reports.write(workload, machine, program, prediction);
-
-  for (const std::string& note : prediction.notes) print_note(note);
-  if (arguments.wants_json()) {
-    const auto python = python_for(workload, schedule);
-    Json json = result_json("simulate", workload, machine);
-    json.update(summary_json(prediction));
-    json["python"] = python ? Json(*python) : Json();
-    add_compile_payoff(json, workload, schedule, machine);
-    add_varying_passes(json, arguments, workload, program, machine, schedule);
-    add_layer_figures(json, workload, machine, &program);
-    print(dump_with_passes(json, prediction.passes, prediction.timing.passes));
-  } else {
-    print(heading_text(workload, machine) + "\n" + prediction_text(prediction, machine) +
-          compile_payoff_text(workload, schedule, machine) +
-          varying_passes_text(arguments, workload, program, machine, schedule));
+recorded::WhatIf read_what_if(const Arguments& arguments) {
+  refuse_workload_options(arguments, "as-recorded");
+  if (arguments.has("--resident-time")) {
+    throw InputError(
+        "--resident-time does not apply to as-recorded; --compute-scale changes its kernel times");
   }
+  MachineRequest request = read_machine_request(arguments);
+  if (!request.gpu && !request.base) request.base = preset("ideal");
+  const Machine machine = load(request, {}, context());
+  const bool is_ideal = arguments.has("--gpu") && machine.name == "ideal";
+  for (const char* option :
+       {"--gpu", "--machine", "--host", "--memory", "--ram", "--pinned", "--page-cache"}) {
+    if (!arguments.has(option) || (is_ideal && option == std::string_view("--gpu"))) continue;
+    print_note(fmt::format("{} changes nothing in as-recorded; its what-ifs are --link and --compute-scale",
+                           option));
+  }
+  return {
+      .compute_scale = request.compute_scale.value_or(1),
+      .link_rate = arguments.has("--link") ? std::optional(machine.pinned_upload_rate.value) : std::nullopt,
+      .link_sets_pageable_rate = is_ideal};
+}
+
+ExitStatus run_as_recorded(const Arguments& arguments, const Schedule& schedule, const Outputs& outputs) {
+  const std::string path = *arguments.get("workload");
+  const bool wants_timeline = outputs.wants_timeline() || outputs.wants_report() || arguments.has(kTimelineRequest);
+  Reconstructed run = reconstruct(path, schedule, read_what_if(arguments), wants_timeline, context());
+  outputs.write_timeline(run.timeline);
+  const Json json = reconstructed_json(run);
+  outputs.write_reports(json, run.timeline);
+  arguments.wants_json() ? print_json(json) : print(reconstructed_text(path, run));
+  if (wants_timeline) values().timeline = std::move(run.timeline);
+  return kAnswered;
+}
+
+ExitStatus run_simulate(const Arguments& arguments) {
+  const Outputs outputs = read_outputs(arguments, true);
+  const Schedule schedule = arguments.schedule(*arguments.get(kScheduleOption));
+  if (is_as_recorded(schedule)) return run_as_recorded(arguments, schedule, outputs);
+  const SimulateOptions options{.timeline = outputs.wants_timeline(), .samples = read_count(arguments, "--samples", 1, kMostSamples)};
+  Workload workload = read_workload(arguments);
+  const Machine machine = read_machine(arguments, workload);
+  Simulation simulation = simulate(workload, schedule, machine, options, context());
+  outputs.write(workload, machine, simulation);
+  print((arguments.wants_json() ? simulation_json : simulation_text)(workload, machine, simulation));
+  keep(std::move(workload), std::move(simulation.program), machine);
   return kAnswered;
 }
 
@@ -53,8 +64,9 @@ ExitStatus run_simulate(const Arguments& arguments) {
 Command simulate_command() {
   return {"simulate", "Predict one schedule: time, memory and where the time goes",
           with_workload_and_machine_options({schedule_option(Arity::Required), trace_option(),
-                                             report_option(), run_file_option(), samples_option()}),
+                                             report_option(), run_file_option(), {"--samples", "Runs to draw for the median and the 95th percentile (default: 20)", Arity::Optional, "N"}}),
           run_simulate};
 }
+
 
 }  // namespace offsim::cli

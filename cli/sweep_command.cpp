@@ -1,43 +1,56 @@
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
 
-#include "inputs.hpp"
-#include "offsim/notebooks_export/compile_report.hpp"
-#include "offsim/notebooks_export/flags_report.hpp"
-#include "offsim/notebooks_export/layer_figures.hpp"
+#include "offsim/api/render/sweeps.hpp"
+#include "offsim/api/timeline_files.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/result_text.hpp"
-#include "report_output.hpp"
-#include "shape_sweep.hpp"
+#include "options.hpp"
 
 namespace offsim::cli {
 namespace {
 
-ExitStatus run_sweep(const Arguments& arguments) {
-  if (sweeps_shapes(arguments)) return sweep_shapes(arguments);
-  const ReportOutput reports(arguments);
-  const Workload workload = read_workload(arguments);
+ExitStatus sweep_shapes(const Arguments& arguments, const std::vector<ShapePoint>& points, const std::vector<Schedule>& schedules) {
+  const Outputs outputs = read_outputs(arguments, false);
+  if (const auto& trace = outputs.viewer_trace())
+    throw InputError(fmt::format("{}: several shapes have no one timeline; use {}", *trace, kReportEndings));
+  Workload workload = read_workload(points.front().arguments);
+  // Read once: scaling each shape to one measured time would hide what the shape changes.
   const Machine machine = read_machine(arguments, workload);
-  const Sweep result = sweep_schedules(arguments, workload, machine);
-  const std::string* best =
-      result.recommended ? &result.rows[*result.recommended].prediction.schedule : nullptr;
-
-  if (workload.stages[workload.repeated_stage].passes.size() == 1 && !arguments.has("--steps")) {
-    print_note("this workload has one pass, and later ones can be faster; set --steps to your run's length");
+  if (arguments.has("--resident-time")) {
+    print_note(fmt::format("--resident-time is taken to be measured with {}", points.front().label));
   }
-  reports.write(workload, machine, result);
+  Json json = result_json("sweep", workload, machine);
+  const std::string heading = heading_text(workload, machine);
+
+  ShapeAnswers answers;
+  for (const ShapePoint& point : points) {
+    if (&point != &points.front()) workload = read_workload(point.arguments);
+    answers.add(point.label, workload, machine, sweep(workload, schedules, machine, context()));
+  }
+  json.update(answers.json());
+  outputs.write_reports(json);
   if (arguments.wants_json()) {
-    Json json = result_json("sweep", workload, machine);
-    json.update(sweep_json(result));
-    add_flags(json, result);
-    add_layer_figures(json, workload, machine);
-    if (best != nullptr) add_compile_payoff(json, workload, *best, machine);
     print_json(json);
   } else {
-    print(heading_text(workload, machine) + "\n" + sweep_text(result, machine) +
-          (best != nullptr ? compile_payoff_text(workload, *best, machine) : "") + flags_text(result));
+    print(heading + "\n" + answers.text());
   }
+  return kAnswered;
+}
+
+ExitStatus run_sweep(const Arguments& arguments) {
+  std::vector<Schedule> schedules;
+  for (const std::string& word : arguments.all(kScheduleOption)) schedules.push_back(arguments.schedule(word));
+  if (const auto points = expand_shapes(arguments); !points.front().label.empty())
+    return sweep_shapes(arguments, points, schedules);
+  const Outputs outputs = read_outputs(arguments, false);
+  const Workload workload = read_workload(arguments);
+  const Machine machine = read_machine(arguments, workload);
+  const Sweep result = sweep(workload, schedules, machine, context());
+  if (workload.stages[workload.repeated_stage].passes.size() == 1 && !arguments.has("--steps"))
+    print_note("this workload has one pass, and later ones can be faster; set --steps to your run's length");
+  outputs.write(workload, machine, result);
+  arguments.wants_json() ? print_json(sweep_result_json(workload, machine, result)) : print(sweep_result_text(workload, machine, result));
   return kAnswered;
 }
 
@@ -51,5 +64,6 @@ Command sweep_command() {
   return {"sweep", "Compare schedules, fastest first, and recommend one",
           with_workload_and_machine_options({schedules, trace_option(), report_option()}), run_sweep};
 }
+
 
 }  // namespace offsim::cli

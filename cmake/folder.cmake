@@ -21,31 +21,6 @@ function(offsim_folder)
   target_link_libraries(offsim_${folder} PUBLIC ${ARG_USES} PRIVATE ${ARG_PRIVATE})
 endfunction()
 
-# Adds to `target` a source that defines `std::vector<TYPE> FUNCTION()`. It calls, for each of the FILES
-# that defines one, the function `TYPE <file name>SUFFIX()`. So a new command or policy is one new file.
-function(offsim_registry target)
-  cmake_parse_arguments(ARG "" "HEADER;NAMESPACE;TYPE;FUNCTION;SUFFIX;FILES" "" ${ARGN})
-  file(GLOB files CONFIGURE_DEPENDS ${ARG_FILES})
-  foreach(file ${files})
-    get_filename_component(name ${file} NAME_WE)
-    file(STRINGS ${file} definition REGEX "^${ARG_TYPE} ${name}${ARG_SUFFIX}\\(\\)")
-    if(definition)
-      string(APPEND declarations "${ARG_TYPE} ${name}${ARG_SUFFIX}();\n")
-      string(APPEND calls "${name}${ARG_SUFFIX}(), ")
-    endif()
-  endforeach()
-  set(source ${CMAKE_CURRENT_BINARY_DIR}/${ARG_FUNCTION}.cpp)
-  file(CONFIGURE OUTPUT ${source} CONTENT [[
-#include "${ARG_HEADER}"
-namespace ${ARG_NAMESPACE} {
-${declarations}
-std::vector<${ARG_TYPE}> ${ARG_FUNCTION}() { return {${calls}}; }
-}
-]])
-  target_sources(${target} PRIVATE ${source})
-  set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-endfunction()
-
 # Lets the sources of `target` include NAME.inc, which holds the files given.
 # The target generated_sources makes all such files, for clang-tidy.
 add_custom_target(generated_sources)

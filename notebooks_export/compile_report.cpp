@@ -61,7 +61,7 @@ std::string first_compile_lines(const std::vector<std::string>& lines) {
 
 }  // namespace
 
-void add_compile_payoff(Json& result, const Workload& workload, std::string_view schedule,
+void add_compile_payoff(Json& result, const Workload& workload, const Schedule& schedule,
                         const Machine& machine) {
   if (!is_compiled(workload)) return;
   const CompileSettings& settings = workload.compilation->settings;
@@ -91,7 +91,7 @@ void add_compile_payoff(Json& result, const Workload& workload, std::string_view
                            {"warm_ups", warm_ups}};
 }
 
-std::string compile_payoff_text(const Workload& workload, std::string_view schedule, const Machine& machine) {
+std::string compile_payoff_text(const Workload& workload, const Schedule& schedule, const Machine& machine) {
   if (!is_compiled(workload)) return "";
   const CompileSettings& settings = workload.compilation->settings;
   const CompilePayoff payoff = compile_payoff(workload, schedule, machine);

@@ -6,14 +6,15 @@
 #include "offsim/core/json.hpp"
 #include "offsim/workloads/machine.hpp"
 #include "offsim/workloads/workload.hpp"
+#include "offsim/schedules/schedule.hpp"
 
 // torch.compile in results. Each adds nothing, or is empty, where the workload has nothing to say.
 namespace offsim {
 
 // For `simulate`: the warm-ups, the breaks, and after how many steps compiling pays.
-void add_compile_payoff(Json& result, const Workload& workload, std::string_view schedule,
+void add_compile_payoff(Json& result, const Workload& workload, const Schedule& schedule,
                         const Machine& machine);
-std::string compile_payoff_text(const Workload& workload, std::string_view schedule, const Machine& machine);
+std::string compile_payoff_text(const Workload& workload, const Schedule& schedule, const Machine& machine);
 
 // For `show`: what the recorder saw in compiled passes.
 void add_observed_compilation(Json& result, const Workload& workload);

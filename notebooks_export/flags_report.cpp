@@ -11,14 +11,6 @@
 #include "offsim/notebooks_export/text_table.hpp"
 
 namespace offsim {
-namespace {
-
-std::string runtime_of(const SweepRow& row) {
-  return row.prediction.schedule.substr(0, row.prediction.schedule.find_first_of(":;"));
-}
-
-}  // namespace
-
 void add_flags(Json& result, const Sweep& sweep) {
   for (std::size_t index = 0; index < sweep.rows.size(); ++index) {
     const SweepRow& row = sweep.rows[index];
@@ -36,9 +28,9 @@ std::string flags_text(const Sweep& sweep) {
   for (const SweepRow& row : sweep.rows) {
     if (!row.flags) continue;
     if (!is_usable(row.prediction)) {
-      if (row.tuned) failed.push_back(runtime_of(row));
-    } else if (shown.insert(runtime_of(row)).second) {
-      TextRow heading{runtime_of(row), format_duration(row.prediction.timing.total)};
+      if (row.tuned) failed.push_back(row.prediction.policy);
+    } else if (shown.insert(row.prediction.policy).second) {
+      TextRow heading{row.prediction.policy, format_duration(row.prediction.timing.total)};
       for (const std::string& line : split(*row.flags, '\n')) {
         rows.push_back({heading[0], heading[1], line});
         heading = {"", ""};

@@ -114,6 +114,7 @@ Json summary_json(const Prediction& prediction) {
             {"disk_s", to_seconds(split.disk)},
             {"host_overhead_s", to_seconds(split.host_overhead)}}},
           {"counts", counts_json(prediction.counts)},
+          {"looked_ahead", prediction.looked_ahead},
           {"notes", prediction.notes},
           {"hazards", hazards_json(prediction.hazards)},
           {"stages", stages}};
@@ -152,6 +153,7 @@ Json sweep_json(const Sweep& sweep) {
   Json rows = Json::array();
   for (const SweepRow& row : sweep.rows) {
     rows.push_back(summary_json(row.prediction));
+    rows.back()["policy"] = row.prediction.policy;
     rows.back()["frontier"] = row.on_frontier;
     rows.back()["python"] = row.python ? Json(*row.python) : Json();
   }

@@ -143,6 +143,9 @@ struct Run {
   std::vector<std::string> problems;
   std::vector<std::string> notes;  // what an imported trace lacks, and what is odd in it
 
+  // What a simulated or replayed run was made from, as the text of JSON objects; otherwise empty.
+  std::string machine, workload, workload_options;
+
   std::vector<Gpu> gpus;  // that ran something, where the trace describes them
   Table<NameId, std::string> names;
   Table<ThreadId, Thread> threads;

@@ -111,4 +111,7 @@ void tables(Is<Run> auto& run, auto&& visit) {
   visit("levels", run.levels);
 }
 
+inline constexpr std::pair<std::string_view, std::string Run::*> kOriginMembers[] = {
+    {"machine", &Run::machine}, {"workload", &Run::workload}, {"workload_options", &Run::workload_options}};
+
 }  // namespace offsim::recorded::layout

@@ -60,6 +60,9 @@ void emit_run(const Run& run, const std::function<void(std::string_view)>& emit)
                   {"names", static_cast<const Words&>(run.names)}};
   std::string text = dump_json(head, -1);
   text.pop_back();  // the tables go before the closing brace
+  for (const auto& [key, member] : kOriginMembers) {
+    if (!(run.*member).empty()) text += fmt::format(",\n\"{}\":{}", key, run.*member);
+  }
   CellWriter writer{text};
   tables(run, [&](std::string_view key, const auto& rows) {
     text += fmt::format(",\n\"{}\":[", key);

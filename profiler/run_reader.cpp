@@ -6,12 +6,14 @@
 #include <map>
 #include <set>
 #include <utility>
+#include <nlohmann/json.hpp>
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/json_stream.hpp"
 #include "offsim/profiler/run_columns.hpp"
 #include "offsim/profiler/run_file.hpp"
+#include "offsim/core/json.hpp"
 
 namespace offsim::recorded {
 namespace layout {
@@ -142,12 +144,44 @@ struct ReferenceChecker {
   [[nodiscard]] std::size_t rows_for(EventId) const { return run.events.size(); }
 };
 
+// Writes a value out again as it is read.
+class JsonCopier {
+ public:
+  explicit JsonCopier(std::string& text) : text_(text) {}
+
+  void key(std::string_view name) { add(dump_json(Json(name), -1) + ":"); }
+  void value(JsonKind kind, std::string_view text) {
+    if (kind != JsonKind::Object && kind != JsonKind::List)
+      return add(kind == JsonKind::Text ? dump_json(Json(text), -1) : std::string(text));
+    add(kind == JsonKind::Object ? "{" : "[");
+    closers_ += kind == JsonKind::Object ? '}' : ']';
+  }
+  void close() {
+    text_ += closers_.back();
+    closers_.pop_back();
+  }
+
+ private:
+  void add(std::string_view piece) {
+    if (!text_.empty() && std::string_view("{[:").find(text_.back()) == std::string_view::npos) text_ += ',';
+    text_ += piece;
+  }
+
+  std::string& text_;
+  std::string closers_;
+};
+
 class RunListener : public JsonListener {
  public:
   explicit RunListener(const std::string& origin) : place_{origin} {}
 
   void key(int depth, std::string_view name) override {
+    if (depth > 1 && copier_) copier_->key(name);
     if (depth != 1) return;
+    copier_.reset();
+    for (const auto& [key, member] : kOriginMembers) {
+      if (key == name) copier_.emplace(run_.*member);
+    }
     const auto [known, is_new] = keys_.emplace(name);
     if (!is_new) throw error(fmt::format("{} is given twice", quote(name)));
     place_.table = *known;
@@ -169,6 +203,7 @@ class RunListener : public JsonListener {
   }
 
   void value(int depth, JsonKind kind, std::string_view text) override {
+    if (copier_) return copier_->value(kind, text);
     if (depth == 3 && add_row_ && cells_.size() < kMostCells) cells_.push_back({kind, std::string(text)});
     if (depth == 1) read_member({kind, std::string(text)});
     if (depth != 2) return;
@@ -180,6 +215,7 @@ class RunListener : public JsonListener {
   }
 
   void close(int depth) override {
+    if (depth > 0 && copier_) return copier_->close();
     if (depth != 2 || !add_row_) return;
     add_row_();
     cells_.clear();
@@ -241,6 +277,7 @@ class RunListener : public JsonListener {
   Words* texts_ = nullptr;
   std::function<void()> add_row_;
   std::vector<Cell> cells_;
+  std::optional<JsonCopier> copier_;
 };
 
 Run run_from(InputStream&& input) {

@@ -14,17 +14,13 @@
 #include "offsim/core/plugins.hpp"
 #include "offsim/core/watch.hpp"
 #include "offsim/schedules/schedule.hpp"
+#include "values.hpp"
+#include "offsim/api/runs.hpp"
+#include "offsim/core/text.hpp"
+#include "offsim/profiler/load_run.hpp"
 
-// Text from the user crosses as bytes, since file and layer names need not be UTF-8. offsim/_core.pyi has the
-// types.
+namespace offsim::bindings {
 namespace {
-
-namespace nb = nanobind;
-namespace cli = offsim::cli;
-
-nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-
-std::string from_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 std::vector<std::string> to_words(const std::vector<nb::bytes>& list) {
   std::vector<std::string> words(list.size());
@@ -32,11 +28,25 @@ std::vector<std::string> to_words(const std::vector<nb::bytes>& list) {
   return words;
 }
 
-nb::tuple run_captured(const cli::Command& command, const nb::dict& values, offsim::Watch& watch) {
+cli::Arguments to_arguments(const nb::dict& options, const nb::dict& values, const std::vector<nb::bytes>& files) {
   cli::Arguments arguments;
-  for (const auto [option, words] : values) {
+  for (const auto [option, words] : options)
     arguments.values(nb::cast<std::string>(option)) = to_words(nb::cast<std::vector<nb::bytes>>(words));
+  for (const auto [key, value] : values) {
+    const std::string word = from_bytes(nb::cast<nb::bytes>(key));
+    if (nb::isinstance<Schedule>(value)) {
+      arguments.schedules.emplace(word, nb::cast<Schedule>(value));
+    } else {
+      arguments.workloads[word] = nb::cast<std::shared_ptr<const Workload>>(value);
+    }
   }
+  arguments.files_behind_values = to_words(files);
+  return arguments;
+}
+
+nb::tuple run_captured(const cli::Command& command, const nb::dict& options, const nb::dict& values,
+                       const std::vector<nb::bytes>& files, Watch& watch) {
+  const cli::Arguments arguments = to_arguments(options, values, files);
   cli::Outcome outcome;
   std::vector<offsim::NamedFile> inputs;
   {
@@ -48,28 +58,47 @@ nb::tuple run_captured(const cli::Command& command, const nb::dict& values, offs
     });
   }
   nb::list notes;
-  for (const std::string& note : outcome.notes) notes.append(to_bytes(note));
+  for (const std::string& note : outcome.context.notes) notes.append(to_bytes(note));
   nb::list paths;
   for (const offsim::NamedFile& input : inputs) paths.append(to_bytes(input.path));
   return nb::make_tuple(static_cast<int>(outcome.status), to_bytes(outcome.output), notes,
-                        to_bytes(outcome.error), paths);
+                        to_bytes(outcome.error), paths, std::move(outcome.values));
 }
 
-// Gives why not, or nothing.
-nb::bytes write_guarded(const nb::bytes& path, const nb::bytes& content,
-                        const std::vector<nb::bytes>& inputs) {
-  std::vector<offsim::NamedFile> read;
+void write_guarded(const nb::bytes& path, const nb::bytes& content, const std::vector<nb::bytes>& inputs) {
+  std::vector<NamedFile> read;
   for (const nb::bytes& input : inputs) read.push_back({from_bytes(input)});
   const std::string name = from_bytes(path);
   const std::string_view data(content.c_str(), content.size());
+  const nb::gil_scoped_release released;  // another thread may be the pipe's reader
+  check_outputs({{name, "saving"}}, read);
+  write_file(name, data);
+}
+
+cli::Values timeline_of_file(const nb::bytes& path) {
+  const std::string name = from_bytes(path);
+  const nb::gil_scoped_release released;
+  return {.timeline = timeline_of(recorded::load_run(name))};
+}
+
+int run_main(const std::vector<nb::bytes>& words, const nb::callable& load_policy) {
+  const std::vector<std::string> given = to_words(words);
+  const nb::gil_scoped_release released;
+  return cli::run_command_line(given, [&](const std::string& word) {
+    const nb::gil_scoped_acquire acquired;
+    const nb::object answer = load_policy(to_bytes(word));
+    if (nb::isinstance<nb::bytes>(answer)) throw InputError(from_bytes(nb::cast<nb::bytes>(answer)));
+    return nb::cast<Schedule>(answer);
+  });
+}
+
+void raise_input_error(const std::exception_ptr& thrown, void*) {
   try {
-    const nb::gil_scoped_release released;  // another thread may be the pipe's reader
-    offsim::check_outputs({{name, "saving"}}, read);
-    offsim::write_file(name, data);
-  } catch (const offsim::InputError& error) {
-    return to_bytes(error.what());
+    std::rethrow_exception(thrown);
+  } catch (const InputError& error) {
+    const nb::object type = nb::module_::import_("offsim.errors").attr("InputError");
+    PyErr_SetString(type.ptr(), printable(error.what()).c_str());
   }
-  return to_bytes("");
 }
 
 nb::object progress_of(const offsim::Watch& watch) {
@@ -80,18 +109,18 @@ nb::object progress_of(const offsim::Watch& watch) {
 
 nb::list schedules_in(const nb::bytes& pattern) {
   nb::list schedules;
-  try {
-    for (const std::string& schedule : offsim::expand_ranges(from_bytes(pattern)))
-      schedules.append(to_bytes(schedule));
-  } catch (const offsim::InputError& error) {
-    throw nb::value_error(error.what());
-  }
+  for (const Schedule& schedule : expand_ranges(from_bytes(pattern))) schedules.append(to_bytes(schedule.text()));
   return schedules;
 }
 
 }  // namespace
+}  // namespace offsim::bindings
 
 NB_MODULE(_core, core) {         // NOLINT(performance-unnecessary-value-param): nanobind's signature
+  using namespace offsim::bindings;
+  namespace cli = offsim::cli;
+  nb::register_exception_translator(raise_input_error);
+  bind_values(core);
   nb::set_leak_warnings(false);  // a traceback may hold a Watch until the interpreter ends
 
   nb::class_<offsim::Watch>(core, "Watch")
@@ -134,6 +163,6 @@ NB_MODULE(_core, core) {         // NOLINT(performance-unnecessary-value-param):
            [](const nb::bytes& folder) { offsim::set_plugin_folder(from_bytes(folder)); });
   core.def("write_file", write_guarded);
   core.def("expand_ranges", schedules_in);
-  core.def("main",
-           [](const std::vector<nb::bytes>& words) { return cli::run_command_line(to_words(words)); });
+  core.def("timeline_of_file", timeline_of_file);
+  core.def("main", run_main);
 }

@@ -45,6 +45,11 @@ EventId Builder::new_event() { return EventId(program_.event_count++); }
 
 void Builder::note(std::string text) { program_.notes.push_back(std::move(text)); }
 
+void Builder::mark_looked_ahead() {
+  program_.looked_ahead = true;
+  note("the policy looked ahead at the calls still to come, which a live model may not know");
+}
+
 void Builder::work(op::HostWork amount) {
   auto* previous = body_.ops.empty() ? nullptr : std::get_if<op::HostWork>(&body_.ops.back());
   if (previous == nullptr) return emit(amount);

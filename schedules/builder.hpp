@@ -41,6 +41,7 @@ class Builder {
   StreamId stream(const std::string& name);  // the same name gives the same stream
   EventId new_event();
   void note(std::string text);
+  void mark_looked_ahead();
 
   template <class Operation>
   void emit(const Operation& op) {

@@ -13,6 +13,9 @@ namespace {
 // How many earlier passes that began in the same state are tried as the start of a cycle.
 constexpr std::size_t kCycleCandidates = 256;
 
+// A pass, and the variant in which the policy runs it.
+using PassKey = std::pair<PassId, std::int32_t>;
+
 template <class Hook, class... Arguments>
 void fire(const Hook& hook, Arguments&&... arguments) {
   if (hook) hook(std::forward<Arguments>(arguments)...);
@@ -51,7 +54,7 @@ void emit_steps(const Pass& pass, const Hooks& hooks, const Weights& weights, Bu
 
 // How many passes from `now` repeat those since `earlier`, in whole cycles. A policy sees one pass
 // ahead, so the pass after them must match too; that also keeps the stage's last pass out.
-std::size_t repeating_passes(const std::vector<PassId>& passes, std::size_t earlier, std::size_t now) {
+std::size_t repeating_passes(const std::vector<PassKey>& passes, std::size_t earlier, std::size_t now) {
   const auto start = passes.begin() + static_cast<std::ptrdiff_t>(now);
   const auto end =
       std::mismatch(start, passes.end(), passes.begin() + static_cast<std::ptrdiff_t>(earlier)).first;
@@ -91,40 +94,47 @@ class Lowering {
 
  private:
   std::vector<BodyId> lower_stage(const Stage& stage) {
-    std::vector<BodyId> bodies{lower_pass(stage, 0)};
+    const Hooks& hooks = hooks_[stage.component];
+    fire(hooks.begin_stage, stage);
+    const std::vector<std::int32_t> variants =
+        hooks.variants ? hooks.variants(stage) : std::vector<std::int32_t>(stage.passes.size());
+    std::vector<PassKey> keys;
+    keys.reserve(variants.size());
+    for (const std::int32_t variant : variants) keys.emplace_back(stage.passes[keys.size()], variant);
+
+    std::vector<BodyId> bodies{lower_pass(stage, 0, variants[0])};
     std::map<State, std::deque<std::size_t>> starts;
     while (bodies.size() < stage.passes.size()) {
       const std::size_t now = bodies.size();
-      std::deque<std::size_t>& same_state = starts[state_before(stage, now)];
+      std::deque<std::size_t>& same_state = starts[state_before(stage, keys[now])];
       std::size_t cycle = 0;
       std::size_t skipped = 0;
       for (const std::size_t earlier : same_state) {
-        const std::size_t length = repeating_passes(stage.passes, earlier, now);
+        const std::size_t length = repeating_passes(keys, earlier, now);
         if (length > skipped) std::tie(cycle, skipped) = std::pair(now - earlier, length);
       }
       same_state.push_front(now);
       if (same_state.size() > kCycleCandidates) same_state.pop_back();
 
       for (std::size_t index = now; index < now + skipped; ++index) bodies.push_back(bodies[index - cycle]);
-      if (skipped == 0) bodies.push_back(lower_pass(stage, now));
+      if (skipped == 0) bodies.push_back(lower_pass(stage, now, variants[now]));
     }
     return bodies;
   }
 
-  [[nodiscard]] State state_before(const Stage& stage, std::size_t index) const {
-    State state{stage.passes[index].index};
+  [[nodiscard]] State state_before(const Stage& stage, PassKey key) const {
+    State state{key.first.index, key.second};
     builder_.describe(state);
     weights_.describe(state);
     fire(hooks_[stage.component].describe, state);
     return state;
   }
 
-  BodyId lower_pass(const Stage& stage, std::size_t index) {
+  BodyId lower_pass(const Stage& stage, std::size_t index, std::int32_t variant) {
     const Hooks& hooks = hooks_[stage.component];
     const bool last = index + 1 == stage.passes.size();
-    if (index == 0) fire(hooks.begin_stage, stage);
     fire(hooks.begin_pass,
-         PassStart{stage.passes[index], last ? PassId() : stage.passes[index + 1], index == 0});
+         PassStart{stage.passes[index], last ? PassId() : stage.passes[index + 1], index == 0, variant});
     emit_steps(workload_.passes[stage.passes[index]], hooks, weights_, builder_);
     if (last) fire(hooks.end_stage);
     const bool ends_call = &stage == &workload_.stages.back() || (&stage + 1)->call != stage.call;

@@ -61,7 +61,7 @@ std::vector<OtherPath> routing_paths(const Workload& undrawn, Routing routing) {
 
 }  // namespace
 
-OtherPaths paths_to_check(const Workload& undrawn, const std::optional<Routing>& routing,
+std::vector<OtherPath> paths_to_check(const Workload& undrawn, const std::optional<Routing>& routing,
                           const std::optional<StepCache>& cache,
                           const std::function<void(Workload&)>& finish) {
   std::vector<OtherPath> paths;
@@ -85,20 +85,20 @@ OtherPaths paths_to_check(const Workload& undrawn, const std::optional<Routing>&
       paths.push_back(cache_path(routed, *cache, pattern));
   }
   for (OtherPath& path : paths) finish(path.workload);
-  return {std::move(paths)};
+  return paths;
 }
 
 std::vector<Hazard> find_hazards_on_any_path(const Workload& workload, const Program& program) {
   std::vector<Hazard> hazards = find_hazards(workload, program);
-  if (!workload.other_paths || !program.source) return hazards;
+  if (!workload.drawing || !program.source) return hazards;
   std::set<std::tuple<HazardKind, std::string, std::string>> known;
   const auto is_new = [&](const Hazard& it) {
     return known.emplace(it.kind, it.component, it.tensor).second;
   };
   std::ranges::for_each(hazards, is_new);
-  for (const OtherPath& path : workload.other_paths->paths) {
+  for (const OtherPath& path : workload.drawing->other_paths) {
     check_interrupt();
-    for (Hazard& hazard : find_hazards(path.workload, program.source(path.workload))) {
+    for (Hazard& hazard : find_hazards(path.workload, lower(path.workload, *program.source))) {
       if (!is_new(hazard)) continue;
       hazard.message = fmt::format("{}, {}", path.label, hazard.message);
       hazards.push_back(std::move(hazard));

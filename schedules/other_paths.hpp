@@ -18,12 +18,14 @@ struct OtherPath {
   Workload workload;
 };
 
-struct OtherPaths {
-  std::vector<OtherPath> paths;
+struct Drawing {
+  std::uint32_t seed = 0;
+  std::function<Workload(std::uint32_t)> draw;  // the same workload from another seed, on any thread
+  std::vector<OtherPath> other_paths;
 };
 
 // Each is the undrawn workload with its choices fixed. `finish` does what follows the drawing.
-OtherPaths paths_to_check(const Workload& undrawn, const std::optional<Routing>& routing,
+std::vector<OtherPath> paths_to_check(const Workload& undrawn, const std::optional<Routing>& routing,
                           const std::optional<StepCache>& cache,
                           const std::function<void(Workload&)>& finish);
 

@@ -6,17 +6,20 @@
 #include <set>
 #include <string>
 #include <vector>
+#include <deque>
 
 #include "offsim/schedules/options.hpp"
 #include "offsim/schedules/weights.hpp"
+#include "offsim/schedules/schedule.hpp"
 
-// What a policy provides. To add one, write a file in policies/.
+// What a policy provides.
 namespace offsim {
 
 struct PassStart {
   PassId pass;
   PassId next;  // none at the end of the stage
   bool first_of_stage = false;
+  std::int32_t variant = 0;  // see Hooks::variants
 };
 
 // What a policy does to one component. Any hook may be left empty.
@@ -31,6 +34,8 @@ struct Hooks {
   std::function<void()> end_stage;
   std::function<void()> end_run;
   std::function<void(State&)> describe;
+  // For a policy that knows beforehand in which passes it acts alike: those get equal numbers.
+  std::function<std::vector<std::int32_t>(const Stage&)> variants;
 };
 
 struct Policy;
@@ -57,8 +62,6 @@ struct PythonCode {
 // Whose hooks a policy installs. The two libraries refuse to share a pipeline.
 enum class Library : std::uint8_t { None, Diffusers, Accelerate };
 
-struct Machine;
-
 struct Setting {
   std::string schedule;
   Bytes weights;  // about the most that the repeated stage's component holds on the device
@@ -83,7 +86,7 @@ struct Policy {
   // Optional: rejects what the runtime rejects, and replaces values with those that take effect.
   void (*settle)(const Workload&, const std::vector<ComponentId>&, Options&,
                  std::vector<std::string>& notes) = nullptr;
-  Hooks (*hooks)(const Target&) = nullptr;
+  std::function<Hooks(const Target&)> hooks;
   // Optional: the code that puts these components under the policy.
   void (*python)(const Workload&, const std::vector<Assignment>&, PythonCode&) = nullptr;
   // Optional: the options as the runtime itself takes them.
@@ -92,15 +95,12 @@ struct Policy {
   std::vector<Dial> (*dials)(const Workload&, const Machine&) = nullptr;
 };
 
-// Each policies/<name>.cpp defines `Policy <name>_policy()`, and the build lists them here.
-std::vector<Policy> declared_policies();
+// Makes the policy's name a schedule for every function. Call it before any work starts on other threads.
+void register_policy(Policy policy);
 
-const std::vector<Policy>& all_policies();
+std::vector<Policy> built_in_policies();
+const std::deque<Policy>& all_policies();
 const Policy& find_policy(std::string_view name);
-
-// The runtime's own flags for a schedule, component by component where they differ. None if a policy in
-// it has no flags.
-std::optional<std::string> flags_for(const Workload& workload, std::string_view schedule);
 
 // For a policy's `python`: a string literal, and `model` or `pipe.vae`.
 std::string python_string(std::string_view text);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -196,6 +196,8 @@ struct Repeat {
   std::int64_t times = 1;
 };
 
+class Schedule;
+
 struct Program {
   std::string schedule;            // canonical spelling, which parses back to the same schedule
   std::vector<std::string> notes;  // what the user should know, such as an option that the runtime overrides
@@ -212,8 +214,9 @@ struct Program {
   std::int32_t signal_count = 0;
   Table<LabelId, std::string> labels;
   Table<TimedId, TimedWork> timed;
-  // Lowers the same schedule for another path of the workload.
-  std::function<Program(const Workload&)> source;
+  std::string policy;  // the name of that of the repeated stage, or "plan"
+  bool looked_ahead = false;               // the policy asked for the calls still to come
+  std::shared_ptr<const Schedule> source;  // to lower again; none where each path has a plan of its own
 };
 
 }  // namespace offsim

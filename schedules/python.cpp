@@ -51,8 +51,8 @@ std::string python_module(const Workload& workload, ComponentId component) {
   return is_identifier(name) ? "pipe." + name : "getattr(pipe, " + python_string(name) + ")";
 }
 
-std::optional<std::string> flags_for(const Workload& workload, std::string_view schedule) {
-  if (names_plan_file(schedule)) return std::nullopt;
+std::optional<std::string> flags_for(const Workload& workload, const Schedule& schedule) {
+  if (schedule.is_plan()) return std::nullopt;
   const ParsedSchedule parsed = parse_schedule(workload, schedule);
   std::map<std::string, std::vector<std::string>> components_with;
   for (const Assignment& assignment : parsed.assignments) {
@@ -67,8 +67,8 @@ std::optional<std::string> flags_for(const Workload& workload, std::string_view 
   return join(lines, "\n");
 }
 
-std::optional<std::string> python_for(const Workload& workload, std::string_view schedule) {
-  if (names_plan_file(schedule)) return std::nullopt;
+std::optional<std::string> python_for(const Workload& workload, const Schedule& schedule) {
+  if (schedule.is_plan()) return std::nullopt;
   const ParsedSchedule parsed = parse_schedule(workload, schedule);
   std::vector<const Policy*> policies;
   std::set<Library> libraries;

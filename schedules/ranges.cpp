@@ -68,10 +68,10 @@ void check_size(const std::vector<Piece>& pieces, std::string_view pattern) {
 
 }  // namespace
 
-std::vector<std::string> expand_ranges(std::string_view pattern) {
-  if (names_plan_file(pattern)) return {std::string(pattern)};
-  const std::vector<Piece> pieces = parse_pattern(pattern);
-  check_size(pieces, pattern);
+std::vector<Schedule> expand_ranges(const Schedule& pattern) {
+  if (pattern.is_plan() || pattern.own_policy() != nullptr) return {pattern};
+  const std::vector<Piece> pieces = parse_pattern(pattern.text());
+  check_size(pieces, pattern.text());
   std::vector<std::string> schedules{""};
   for (const Piece& piece : pieces) {
     std::vector<std::string> longer;
@@ -85,7 +85,7 @@ std::vector<std::string> expand_ranges(std::string_view pattern) {
     }
     schedules = std::move(longer);
   }
-  return schedules;
+  return {schedules.begin(), schedules.end()};
 }
 
 }  // namespace offsim

@@ -10,6 +10,7 @@
 #include "offsim/core/error.hpp"
 #include "offsim/schedules/module_tree.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
+#include "offsim/schedules/policies/blocks.hpp"
 
 namespace offsim::routing {
 namespace {
@@ -60,10 +61,7 @@ void append_extra_call(const std::vector<Step>& call, std::int32_t first_slot, P
 Rerouter::Rerouter(Workload& workload) : workload_(workload) {
   for (const ModuleId id : workload.modules.ids()) {
     const Module& list = workload.modules[id];
-    const std::string_view name = short_name(list);
-    if (!name.ends_with("experts") || name.starts_with("shared")) continue;
-    // Switch Transformers keeps its experts in a ModuleDict.
-    if (list.kind != ModuleKind::List && list.class_name != "ModuleDict") continue;
+    if (!is_expert_list(workload, id)) continue;
     for (std::size_t index = 0; index < list.children.size(); ++index)
       places_.try_emplace(list.children[index], id, index);
   }

@@ -23,28 +23,16 @@ ComponentId find_component(const Workload& workload, std::string_view name) {
   return apart_from_case;
 }
 
-Assignment parse_part(const Workload& workload, std::string_view text) {
-  const std::size_t colon = text.find(':');
-  std::string_view name = text.substr(0, colon);
-  if (name.find(',') != std::string_view::npos) {
-    throw InputError("schedule " + quote(text) +
-                     " has no colon before its options; write policy:key=value,...");
-  }
-  ComponentId component = kEveryOther;
-  if (const std::size_t equals = name.find('='); equals != std::string_view::npos) {
-    component = find_component(workload, trim(name.substr(0, equals)));
-    name.remove_prefix(equals + 1);
-  }
-  const Policy& policy = find_policy(trim(name));
-  const std::string_view options = colon == std::string_view::npos ? "" : text.substr(colon + 1);
-  return {component, &policy, Options(policy.name, policy.options, options)};
+Assignment parse_part(const Workload& workload, const SchedulePart& part, const Policy* own = nullptr) {
+  const ComponentId component = part.component.empty() ? kEveryOther : find_component(workload, part.component);
+  const Policy& policy = own != nullptr ? *own : find_policy(part.policy);
+  return {component, &policy, Options(policy.name, policy.options, part.settings)};
 }
 
-std::map<ComponentId, Assignment> parse_parts(const Workload& workload, std::string_view text) {
+std::map<ComponentId, Assignment> parse_parts(const Workload& workload, const Schedule& schedule) {
   std::map<ComponentId, Assignment> parts;
-  for (const std::string& piece : split(text, ';')) {
-    if (piece.empty()) continue;
-    const Assignment part = parse_part(workload, piece);
+  for (const SchedulePart& piece : schedule.parts()) {
+    const Assignment part = parse_part(workload, piece, schedule.own_policy());
     if (parts.emplace(part.component, part).second) continue;
     const std::string whom =
         part.component.valid() ? workload.components[part.component].name : "the unnamed components";
@@ -52,7 +40,7 @@ std::map<ComponentId, Assignment> parse_parts(const Workload& workload, std::str
   }
   if (parts.empty())
     throw InputError("schedule is empty; write a policy, such as resident or prefetch:depth=2");
-  parts.emplace(kEveryOther, parse_part(workload, "resident"));
+  parts.emplace(kEveryOther, parse_part(workload, {.policy = "resident"}));
   return parts;
 }
 
@@ -81,8 +69,8 @@ std::string canonical_spelling(const Workload& workload, const Table<ComponentId
 
 }  // namespace
 
-ParsedSchedule parse_schedule(const Workload& workload, std::string_view text) {
-  std::map<ComponentId, Assignment> parts = parse_parts(workload, text);
+ParsedSchedule parse_schedule(const Workload& workload, const Schedule& given) {
+  std::map<ComponentId, Assignment> parts = parse_parts(workload, given);
   const auto part_for = [&](ComponentId component) {
     return parts.contains(component) ? component : kEveryOther;
   };
@@ -100,7 +88,7 @@ ParsedSchedule parse_schedule(const Workload& workload, std::string_view text) {
     schedule.assignments.push_back(parts.at(part_for(component)));
     schedule.assignments.back().component = component;
   }
-  schedule.spelling = canonical_spelling(workload, schedule.assignments, spelling_of(parts.at(kEveryOther)));
+  schedule.spelling = given.own_policy() != nullptr ? given.text() : canonical_spelling(workload, schedule.assignments, spelling_of(parts.at(kEveryOther)));
   return schedule;
 }
 

@@ -14,7 +14,8 @@ struct ParsedSchedule {
   std::vector<std::string> notes;
 };
 
-ParsedSchedule parse_schedule(const Workload& workload, std::string_view text);
+// It points into `given`.
+ParsedSchedule parse_schedule(const Workload& workload, const Schedule& given);
 
 std::vector<Assignment> assignments_under(const ParsedSchedule& schedule, const Policy& policy);
 

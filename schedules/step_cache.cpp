@@ -113,6 +113,20 @@ class CachedPasses {
 
 }  // namespace
 
+StepCache step_cache_of(std::string_view method) {
+  // From TeaCache's forward for FLUX, diffusers' first_block_cache.py and mag_cache.py, and DBCache's defaults.
+  const std::vector<StepCache> methods{{.method = "teacache", .kept = 2},
+                                       {.method = "first-block", .front = 1, .kept = 3},
+                                       {.method = "magcache", .syncs = false},
+                                       {.method = "cache-dit", .front = 8, .warm_up = 8, .kept = 2}};
+  std::vector<std::string> names;
+  for (const StepCache& cache : methods) {
+    if (cache.method == method) return cache;
+    names.push_back(cache.method);
+  }
+  throw unknown_name("--cache method", method, names);
+}
+
 CacheHits add_step_cache(Workload& workload, const StepCache& cache, std::uint32_t seed) {
   const std::size_t count = workload.stages[workload.repeated_stage].passes.size();
   const std::size_t warm = cache.warm_up * cache.passes_per_step;

@@ -28,6 +28,7 @@ class Dice {
 };
 
 struct StepCache {
+  std::string method = "teacache";
   std::size_t front = 0;  // blocks that always run
   std::size_t back = 0;
   std::size_t warm_up = 1;    // steps that never hit
@@ -38,6 +39,9 @@ struct StepCache {
   double hit_rate = 0;
   std::size_t passes_per_step = 1;
 };
+
+// A published method with its defaults: teacache, first-block, magcache or cache-dit.
+StepCache step_cache_of(std::string_view method);
 
 struct CacheHits {
   std::int64_t hits = 0;

@@ -24,7 +24,7 @@ std::optional<std::int64_t> steps_to_pay(Nanoseconds compile_time, Nanoseconds e
   return std::max<std::int64_t>(1, (compile_time + saving - Nanoseconds(1)).count() / saving.count());
 }
 
-CompilePayoff compile_payoff(const Workload& workload, std::string_view schedule, const Machine& machine) {
+CompilePayoff compile_payoff(const Workload& workload, const Schedule& schedule, const Machine& machine) {
   const Workload& eager = eager_workload(workload);
   const Program program = lower(workload, schedule);
   CompilePayoff payoff{.activity = compile_activity(workload, program),

@@ -6,6 +6,7 @@
 
 #include "offsim/schedules/compiled.hpp"
 #include "offsim/workloads/machine.hpp"
+#include "offsim/schedules/schedule.hpp"
 
 namespace offsim {
 
@@ -22,6 +23,6 @@ struct CompilePayoff {
 std::optional<std::int64_t> steps_to_pay(Nanoseconds compile_time, Nanoseconds eager_step,
                                          Nanoseconds compiled_step);
 
-CompilePayoff compile_payoff(const Workload& workload, std::string_view schedule, const Machine& machine);
+CompilePayoff compile_payoff(const Workload& workload, const Schedule& schedule, const Machine& machine);
 
 }  // namespace offsim

@@ -11,7 +11,7 @@
 namespace offsim {
 
 std::vector<SampledRun> sample_runs(const std::function<Workload(std::uint32_t)>& draw,
-                                    std::string_view schedule, const Machine& machine,
+                                    const Schedule& schedule, const Machine& machine,
                                     std::uint32_t first_seed, std::size_t count) {
   std::vector<SampledRun> runs(count);
   for_each_in_parallel(count, [&](std::size_t index) {

@@ -7,6 +7,7 @@
 
 #include "offsim/workloads/machine.hpp"
 #include "offsim/workloads/workload.hpp"
+#include "offsim/schedules/schedule.hpp"
 
 // One schedule over many draws of a workload whose passes are random.
 namespace offsim {
@@ -24,7 +25,7 @@ struct SampledRun {
 
 // Seeds count up from `first_seed`. Uses every core, so `draw` is called from several threads.
 std::vector<SampledRun> sample_runs(const std::function<Workload(std::uint32_t)>& draw,
-                                    std::string_view schedule, const Machine& machine,
+                                    const Schedule& schedule, const Machine& machine,
                                     std::uint32_t first_seed, std::size_t count);
 
 struct Spread {

@@ -118,6 +118,8 @@ Prediction summarize(const Workload& workload, const Program& program, const Mac
                         .timing = run_engine(workload, program, machine, timeline),
                         .hazards = find_hazards_on_any_path(workload, program),
                         .counts = count_all_passes(program),
+                        .policy = program.policy,
+                        .looked_ahead = program.looked_ahead,
                         .context = machine.context};
   const Timing& timing = prediction.timing;
   prediction.step = steady_step(workload, without_compile_time(workload, program, timing.passes));
@@ -166,7 +168,11 @@ void match_resident_time(Machine& machine, const Workload& given, Nanoseconds ta
     constexpr double kPrecision = 1e-6;
     while (high - low > kPrecision * high) {
       const double middle = (low + high) / 2;
-      (total_at(middle) < target ? low : high) = middle;
+      if (total_at(middle) < target) {
+ low = middle;
+ } else {
+ high = middle;
+ }
     }
     return high;
   };

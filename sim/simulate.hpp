@@ -121,6 +121,8 @@ struct Prediction {
   std::vector<Shortfall> shortfalls;
   Counts counts;                   // of all passes together
   std::vector<Nanoseconds> calls;  // of the whole pipeline
+  std::string policy;
+  bool looked_ahead = false;
   Bytes context;                   // a device peak less this is what torch.cuda.max_memory_reserved gives
 };
 

@@ -10,7 +10,7 @@
 #include "offsim/core/error.hpp"
 #include "offsim/core/parallel.hpp"
 #include "offsim/core/progress.hpp"
-#include "offsim/schedules/memory_limit.hpp"
+#include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/policy.hpp"
 #include "offsim/sim/plan/planner.hpp"
 #include "offsim/sim/tune.hpp"
@@ -23,9 +23,10 @@ constexpr std::size_t kMaxStagesOfRows = 4'000'000;  // each takes about 1 kB in
 // A row's time on the whole device differs a little from that within the plan's margin.
 constexpr double kCloseRival = 1.1;
 
-std::vector<std::string> points_of(const std::vector<std::string>& patterns) {
-  std::vector<std::string> points;
-  for (const std::string& pattern : patterns) {
+template <class Patterns>
+std::vector<Schedule> points_of(const Patterns& patterns) {
+  std::vector<Schedule> points;
+  for (const auto& pattern : patterns) {
     std::ranges::move(expand_ranges(pattern), std::back_inserter(points));
     if (points.size() > kMaxPoints)
       throw InputError(fmt::format("the sweep passes the limit of {} points", kMaxPoints));
@@ -59,28 +60,28 @@ std::vector<const Policy*> tunable_policies() {
 // A row, or why there is none.
 using Outcome = std::variant<SweepRow, std::string>;
 
-Outcome row_for(const Workload& workload, const Machine& machine, const std::string& schedule) {
+Outcome row_for(const Workload& workload, const Machine& machine, const Schedule& schedule) {
   try {
-    const std::string limited = with_memory_limit(schedule, machine);
+    const Schedule limited = with_memory_limit(schedule, machine);
     SweepRow row{.prediction = summarize(workload, lower(workload, limited), machine),
                  .python = python_for(workload, limited),
-                 .flags = flags_for(workload, limited)};
+                 .flags = flags_for(workload, limited), .schedule = limited};
     row.prediction.timing.passes = std::vector<Nanoseconds>();  // many long runs would fill the memory
     return row;
   } catch (const RejectedOptions& rejection) {
-    return fmt::format("{}: {}", schedule, rejection.what());
+    return fmt::format("{}: {}", schedule.text(), rejection.what());
   }
 }
 
 Outcome tuned_row(const Workload& workload, const Machine& machine, const Policy& policy, Bytes margin) {
   std::optional<Prediction> best = tune(workload, machine, policy, margin);
   if (!best) return policy.name + ": it rejects every setting for this workload";
-  return SweepRow{.prediction = *best, .flags = flags_for(workload, best->schedule), .tuned = true};
+  return SweepRow{.prediction = *best, .flags = flags_for(workload, best->schedule), .tuned = true, .schedule = best->schedule};
 }
 
 Sweep unranked_sweep(const Workload& workload, const Machine& machine,
                      const std::vector<const Policy*>& tuned, Bytes margin,
-                     const std::vector<std::string>& points) {
+                     const std::vector<Schedule>& points) {
   if ((tuned.size() + points.size()) * workload.stages.size() > kMaxStagesOfRows) {
     throw InputError(
         fmt::format("the sweep's rows pass the limit of {} stages in all; give fewer --calls or points",
@@ -120,17 +121,9 @@ Sweep unranked_sweep(const Workload& workload, const Machine& machine,
 }
 
 std::optional<SweepRow> plan_row(const Workload& workload, const Machine& machine, const Sweep& ranked) {
-  PlanRequest request;
-  std::optional<Nanoseconds> fastest;
-  for (const SweepRow& row : ranked.rows) {
-    if (!is_usable(row.prediction)) continue;
-    fastest = fastest.value_or(row.prediction.timing.total);
-    if (row.tuned && row.prediction.timing.total.real() <= kCloseRival * fastest->real())
-      request.rivals.push_back(row.prediction.schedule);
-  }
   PlanOutcome outcome;
   try {
-    outcome = find_plan(workload, machine, request);
+    outcome = find_plan(workload, machine, {.rivals = rivals_in(ranked)});
   } catch (const RejectedOptions&) {
     return std::nullopt;  // as under fullgraph, which allows no streaming
   }
@@ -142,7 +135,20 @@ std::optional<SweepRow> plan_row(const Workload& workload, const Machine& machin
 
 }  // namespace
 
-Sweep sweep(const Workload& workload, const Machine& machine, const std::vector<std::string>& patterns) {
+std::vector<std::string> rivals_in(const Sweep& ranked) {
+  std::vector<std::string> rivals;
+  std::optional<Nanoseconds> fastest;
+  for (const SweepRow& row : ranked.rows) {
+    if (!is_usable(row.prediction)) continue;
+    fastest = fastest.value_or(row.prediction.timing.total);
+    if (row.prediction.timing.total.real() <= kCloseRival * fastest->real()) rivals.push_back(row.prediction.schedule);
+  }
+  // Of equally fast ones, the planner takes the first.
+  std::ranges::stable_partition(rivals, [](const std::string& rival) { return rival == "resident"; });
+  return rivals;
+}
+
+Sweep sweep(const Workload& workload, const Machine& machine, const std::vector<Schedule>& patterns) {
   Sweep result = patterns.empty() ? unranked_sweep(workload, machine, tunable_policies(), {},
                                                    points_of(default_patterns(workload)))
                                   : unranked_sweep(workload, machine, {}, {}, points_of(patterns));

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "offsim/sim/simulate.hpp"
+#include "offsim/schedules/schedule.hpp"
 
 namespace offsim {
 
@@ -17,6 +18,7 @@ struct SweepRow {
   std::optional<std::string> python;  // none where diffusers and accelerate cannot run it
   std::optional<std::string> flags;   // for another runtime, in its own spelling
   bool tuned = false;                 // the best setting found for its policy
+  std::optional<Schedule> schedule;   // to lower again; none for the plan that the sweep found
 };
 
 struct Sweep {
@@ -35,10 +37,13 @@ inline bool was_asked_for(const SweepRow& row) { return !row.tuned && row.predic
 // `patterns` are schedules with ranges; without any, the settings that people commonly try, and
 // each policy that has dials at its best.
 // Points that come to the same schedule make one row. Uses every core; the result does not depend on that.
-Sweep sweep(const Workload& workload, const Machine& machine, const std::vector<std::string>& patterns);
+Sweep sweep(const Workload& workload, const Machine& machine, const std::vector<Schedule>& patterns);
 
 // The default sweep, tuned under the planner's margin, and a row "plan" if there is a plan.
 Sweep sweep_with_plan(const Workload& workload, const Machine& machine);
+
+// The safe rows that fit and are close to the fastest, which a plan must beat.
+std::vector<std::string> rivals_in(const Sweep& ranked);
 
 std::vector<std::string> default_patterns(const Workload& workload);
 

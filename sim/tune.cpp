@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "offsim/core/error.hpp"
-#include "offsim/schedules/memory_limit.hpp"
+#include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/policies/blocks.hpp"
 
 namespace offsim {

@@ -1,6 +1,7 @@
 #include "offsim/workloads/compilation.hpp"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 namespace offsim {
 namespace {
@@ -18,7 +19,38 @@ CompileEvent read_compile_event(const JsonValue& json) {
   return event;
 }
 
+const std::vector<std::string> kCompileModes{"eager", "regional", "full"};
+const std::vector<std::string> kCompileShapes{"automatic", "dynamic", "static"};
+constexpr std::pair<const char*, std::optional<Nanoseconds> CompileSettings::*> kMeasuredTimes[] = {
+    {"compile_ns", &CompileSettings::compile_time},
+    {"eager_step_ns", &CompileSettings::eager_step},
+    {"compiled_step_ns", &CompileSettings::compiled_step}};
+
 }  // namespace
+
+Json compile_settings_json(const CompileSettings& settings) {
+  Json json{{"mode", kCompileModes[static_cast<std::size_t>(settings.mode)]},
+            {"shapes", kCompileShapes[static_cast<std::size_t>(settings.shapes)]},
+            {"components", settings.components}, {"blocks", settings.blocks},
+            {"fullgraph", settings.fullgraph}, {"warm", settings.warm}};
+  for (const auto& [key, member] : kMeasuredTimes) {
+    if (settings.*member) json[key] = (settings.*member)->count();
+  }
+  return json;
+}
+
+CompileSettings read_compile_settings(const JsonValue& json) {
+  CompileSettings settings{.mode = static_cast<CompileMode>(json["mode"].choice(kCompileModes)),
+                           .fullgraph = json["fullgraph"].boolean(),
+                           .shapes = static_cast<CompileShapes>(json["shapes"].choice(kCompileShapes)),
+                           .warm = json["warm"].boolean()};
+  for (const JsonValue& name : json["components"].items()) settings.components.push_back(name.text());
+  for (const JsonValue& name : json["blocks"].items()) settings.blocks.push_back(name.text());
+  for (const auto& [key, member] : kMeasuredTimes) {
+    if (const auto time = json.find(key)) settings.*member = Nanoseconds(time->integer());
+  }
+  return settings;
+}
 
 void read_compilation(const JsonValue& recording, Workload& workload) {
   const auto json = recording.find("compilation");

@@ -52,6 +52,10 @@ struct CompileSettings {
   std::optional<Nanoseconds> compiled_step;
 };
 
+// As a run file keeps them.
+Json compile_settings_json(const CompileSettings& settings);
+CompileSettings read_compile_settings(const JsonValue& json);
+
 // What a compiled kernel was made from.
 struct KernelOrigin {
   std::int64_t operators = 0;

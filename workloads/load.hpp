@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "offsim/workloads/workload.hpp"
+#include "offsim/core/json.hpp"
 
 namespace offsim {
 
@@ -15,6 +16,8 @@ std::vector<std::string> catalog_names();
 
 // `origin` names the text in errors.
 Workload parse_workload(std::string_view json, std::string_view origin);
+// All but its compilation, its period and its calls of the whole pipeline.
+Json workload_to_json(const Workload& workload);
 Workload parse_layer_table(std::string_view csv, std::string_view origin);
 
 }  // namespace offsim

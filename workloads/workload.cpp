@@ -106,6 +106,26 @@ void set_calls(Workload& workload, std::int64_t calls) {
   }
 }
 
+std::vector<PassId> every_pass_of(const Workload& workload, ComponentId component) {
+  Table<PassId, bool> belongs(workload.passes.size(), false);
+  for (const Stage& stage : workload.stages) {
+    if (stage.component != component) continue;
+    for (const PassId pass : stage.passes) belongs[pass] = true;
+  }
+  Table<ModuleId, bool> own(workload.modules.size(), false);
+  for (const ModuleId module : workload.components[component].modules) own[module] = true;
+
+  std::vector<PassId> passes;
+  for (const PassId pass : workload.passes.ids()) {
+    const std::vector<Step>& steps = workload.passes[pass].steps;
+    const auto first = std::ranges::find_if(
+        steps, [](const Step& each) { return std::holds_alternative<step::Enter>(each); });
+    if (belongs[pass] || (first != steps.end() && own[std::get<step::Enter>(*first).module]))
+      passes.push_back(pass);
+  }
+  return passes;
+}
+
 Workload select_component(const Workload& workload, std::string_view name) {
   const auto found = std::ranges::find(workload.components, name, &Component::name);
   if (found == workload.components.end()) {

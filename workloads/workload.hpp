@@ -106,7 +106,8 @@ struct Stage {
 };
 
 struct Compilation;  // compilation.hpp
-struct OtherPaths;   // schedules/other_paths.hpp
+struct Drawing;      // schedules/other_paths.hpp
+struct RunOrigin;    // api/load.hpp
 
 struct Workload {
   std::string name;
@@ -127,7 +128,8 @@ struct Workload {
   std::shared_ptr<const Compilation> compilation;  // none: eager, and nothing observed
   std::map<std::string, std::string> settings;     // the shape options behind it, such as height: 1024
   std::vector<std::string> assumptions;            // what was assumed and not recorded, as sentences
-  std::shared_ptr<const OtherPaths> other_paths;   // where this one was drawn at random
+  std::shared_ptr<const Drawing> drawing;  // where its passes were drawn at random
+  std::shared_ptr<const RunOrigin> run;  // where it comes from a run file or a trace
 };
 
 // Sets `repeated_stage` and `period` from the stages.
@@ -142,6 +144,9 @@ void set_calls(Workload& workload, std::int64_t calls);
 
 // One component alone, as a bare module, with its stages.
 Workload select_component(const Workload& workload, std::string_view name);
+
+// The component's distinct passes, those that --steps has cut off included.
+std::vector<PassId> every_pass_of(const Workload& workload, ComponentId component);
 
 struct Totals {
   std::int64_t parameters = 0;    // elements, shared storage counted once

@@ -74,7 +74,9 @@ Kernel read_kernel(const JsonValue& json) {
                 .dtype = json["dtype"].text(),
                 .flops = json["flops"].integer(),
                 .bytes = Bytes(json["bytes"].integer())};
-  for (const JsonValue& size : json["shape"].items(kShapeLength[kind]))
+  // A layer table's kernels have times and no shapes.
+  const bool has_shape = !json.find("time_ns") || !json["shape"].items().empty();
+  for (const JsonValue& size : json["shape"].items(has_shape ? kShapeLength[kind] : 0))
     kernel.shape.push_back(size.integer());
   if (const auto strided = json.find("strided")) kernel.strided = strided->boolean();
   if (const auto launches = json.find("launches")) kernel.launches = launches->integer(0, 1'000'000);

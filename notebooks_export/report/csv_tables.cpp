@@ -58,21 +58,14 @@ void write_csv_spans(OutputStream& output, const Timeline& timeline) {
   for (std::string& name : tracks) name = csv_text(name);
   std::vector<std::string_view> layers(timeline.spans.size());
   for (const SpanDetail& detail : timeline.details) layers[detail.span] = detail.layer;
-  std::vector<std::vector<std::size_t>> by_track(tracks.size());
-  for (std::size_t index = 0; index < timeline.spans.size(); ++index) {
-    const Span& span = timeline.spans[index];
-    if (is_reported(timeline, span)) by_track[span.track.index].push_back(index);
-  }
   output.write("track,kind,name,layer,start_s,end_s,duration_s,bytes\n");
-  for (const std::vector<std::size_t>& indices : by_track) {
-    for (const std::size_t index : indices) {
+  for (const std::size_t index : reported_spans(timeline)) {
       const Span& span = timeline.spans[index];
       output.write(fmt::format("{},{},{},{},{},{},{},{}\n", tracks[span.track.index],
                                name_in_report(span.kind), csv_text(span.name), csv_text(layers[index]),
                                csv_seconds(span.start), csv_seconds(span.end),
                                csv_seconds(span.end - span.start), span.bytes.count()));
       check_interrupt();
-    }
   }
 }
 

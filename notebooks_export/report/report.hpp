@@ -33,6 +33,8 @@ void add_timeline(Report& report, const Timeline& timeline);
 std::string_view name_in_report(SpanKind kind);
 // False for a span that repeats another, so that sums over the rest are right.
 bool is_reported(const Timeline& timeline, const Span& span);
+// The positions of the others, track by track.
+std::vector<std::size_t> reported_spans(const Timeline& timeline);
 // Numbered where two tracks share one.
 std::vector<std::string> distinct_track_names(const Timeline& timeline);
 

@@ -113,6 +113,15 @@ bool is_reported(const Timeline& timeline, const Span& span) {
   return timeline.tracks[span.track].kind != TrackKind::Engine || std::ranges::count(kWork, span.kind) == 0;
 }
 
+std::vector<std::size_t> reported_spans(const Timeline& timeline) {
+  std::vector<std::size_t> positions;
+  for (std::size_t index = 0; index < timeline.spans.size(); ++index) {
+    if (is_reported(timeline, timeline.spans[index])) positions.push_back(index);
+  }
+  std::ranges::stable_sort(positions, {}, [&](std::size_t index) { return timeline.spans[index].track; });
+  return positions;
+}
+
 std::vector<std::string> distinct_track_names(const Timeline& timeline) {
   std::vector<std::string> names;
   std::map<std::string, int> uses;

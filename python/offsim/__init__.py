@@ -19,19 +19,22 @@ from offsim.commands import (
     show,
     simulate,
     sweep,
+    timeline,
 )
 from offsim.errors import InputError, NoPlanError, OffsimError, PlanWarning, RecordingError, UnavailableError
+from offsim.policies.policy import Policy
+from offsim.policies.turn import Unit
 from offsim.result import Result
 from offsim.results import Plan, Prediction, Sweep
 from offsim.studies import Study, study
-from offsim.timelines import timeline
+from offsim.workloads import Workload, load
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     import torch
 
-    from offsim.options import Source
+    from offsim.options import Schedule, Source
     from offsim.recorder.recording import Recording
     from offsim.runtime.applied import Applied
 
@@ -41,12 +44,15 @@ __all__ = [
     "OffsimError",
     "Plan",
     "PlanWarning",
+    "Policy",
     "Prediction",
     "RecordingError",
     "Result",
     "Study",
     "Sweep",
     "UnavailableError",
+    "Unit",
+    "Workload",
     "annotate",
     "apply",
     "calibrate",
@@ -55,6 +61,7 @@ __all__ = [
     "export",
     "import_trace",
     "listing",
+    "load",
     "lower",
     "plan",
     "plots",
@@ -82,16 +89,17 @@ def record(model: object, *, name: str | None = None, description: str = "") -> 
 
 def apply(
     model: object,
-    plan: Source,
+    plan: Schedule,
     *,
     device: torch.device | str | int | None = None,
     steps: int | None = None,
     workload: Source | None = None,
 ) -> Applied:
-    """Run a plan, or a plan file, on a module or a diffusers pipeline, which then acts as if on `device`.
+    """Run a plan, a plan file or a policy on a module or a diffusers pipeline, as if it were on `device`.
 
     `device` is by default the current GPU; "cpu" tries the plan without one. `steps` is how many passes the
-    repeated stage will have, if not as planned. `workload` gives the call order to a plan written by hand.
+    repeated stage will have, if not as planned. `workload` gives the call order to a policy, or to a plan
+    written by hand.
     """
     from offsim.runtime.applied import Applied
 

@@ -9,25 +9,26 @@ import numbers
 import os
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from keyword import iskeyword
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from offsim.errors import InputError, OffsimError, UnavailableError
-from offsim.files import Json
-from offsim.options import Saveable
+from offsim.files import Json, json_bytes
+from offsim.options import PlanText, Saveable
+from offsim.policies.sources import NamedPolicy, PolicyRuns, file_of_policy, load_policy, with_labels
 from offsim.progress import ProgressBar
 
 if TYPE_CHECKING:
-    from offsim._core import Command, Option
+    from offsim._core import Command, Option, Outcome, Schedule, Values, Workload
 
 _ERROR_OF_STATUS = {2: InputError, 3: UnavailableError}
 _PRINTING_OPTIONS = ("--json", "--format")  # Python always takes JSON
 _POLL_S = 0.05
-_Outcome = tuple[int, bytes, list[bytes], bytes, list[bytes]]
+_LEAST_CHECKED_STEPS = 3  # `check` lengthens a shorter run, unless it has `steps`
 
 
 class Answer(NamedTuple):
@@ -35,6 +36,55 @@ class Answer(NamedTuple):
     notes: list[str]  # what goes to standard error
     passed: bool  # the exit status is 0
     inputs: list[Path]  # the files that were read, which saving the answer must not replace
+    values: Values  # what the command made besides
+
+
+class Loaded:
+    """What `offsim.load` adds to a description: the core's value, and how it was made."""
+
+    _value: Workload
+    _source: object
+    _options: dict[str, Any]
+    _inputs: Sequence[Path]
+
+
+class _Call:
+    """One call's arguments as the core takes them. A value gets a word, by which results name it."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.values: dict[bytes, Workload | Schedule] = {}
+        self.files: list[bytes] = []
+        self.policies = PolicyRuns()
+        self._scratch = scratch
+
+    def word_for(self, keyword: str, option: Option, item: object) -> str:
+        from offsim.native import core
+
+        name = (
+            f"{type(item).__name__.lower()}-{len(self.values) + len(list(self._scratch.iterdir())) + 1}.json"
+        )
+        self.files += map(os.fsencode, getattr(item, "_inputs", ()))
+        if option.files is core.FileUse.SCHEDULE:
+            if isinstance(item, NamedPolicy):
+                return self._keep(f"policy-{len(self.values) + 1}", self.policies.schedule_of(item))
+            if isinstance(item, PlanText):
+                text = item.text.encode() if isinstance(item.text, str) else item.text
+                return self._keep(name, core.plan_schedule(text, name.encode()))
+            if isinstance(item, str | os.PathLike) and file_of_policy(word := word_of(keyword, item)):
+                return self._keep(word, self.policies.schedule_of(load_policy(word)))
+        if option.files is core.FileUse.WORKLOAD:
+            if isinstance(item, Loaded):
+                return self._keep(name, item._value)
+            if isinstance(item, Saveable) and hasattr(item, "to_dict"):
+                return self._keep(name, core.parse_workload(json_bytes(item.to_dict()), name.encode()))
+        if isinstance(item, Saveable):  # `compare` and `export` read files
+            item.save(self._scratch / name)
+            return str(self._scratch / name)
+        return word_of(keyword, item)
+
+    def _keep(self, word: str, value: Workload | Schedule) -> str:
+        self.values[os.fsencode(word)] = value
+        return word
 
 
 @functools.cache
@@ -93,18 +143,24 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def call(command: str, values: Mapping[str, object]) -> Answer:
-    """`values` are by keyword, and None is an option not given. `progress` is Python's own."""
+def call(command: str, values: Mapping[str, object], requests: Iterable[str] = ()) -> Answer:
+    """`values` are by keyword, and None is an option not given. `progress` is Python's own.
+
+    cli/command.hpp lists the `requests`.
+    """
     options = options_of(command)
     given = dict(values)
     progress = given.pop("progress", None)
     refuse_unknown_keywords(command, given, options)
+    given = _with_workload_reloaded(command, given)
     with scratch_folder() as scratch:
-        words = {option.name: _words(key, option, given.get(key), scratch) for key, option in options.items()}
+        made = _Call(scratch)
+        words = {option.name: _words(key, option, given.get(key), made) for key, option in options.items()}
+        words |= {name: [b"on"] for name in ("--json", *requests)}
         bar = ProgressBar(None if progress is None else bool(progress))
-        status, output, notes, error, read = _run_watched(
-            commands()[command], {**words, "--json": [b"on"]}, bar
-        )
+        status, output, notes, error, read, kept = _run_watched(commands()[command], words, made, bar)
+    if made.policies.failures:
+        raise made.policies.failures.pop(0)
 
     def text_of(printed: bytes) -> str:
         """An object that stood for a file is named without the temporary folder."""
@@ -113,10 +169,23 @@ def call(command: str, values: Mapping[str, object]) -> Answer:
     if error:
         raise _ERROR_OF_STATUS.get(status, OffsimError)(text_of(error))
     inputs = [Path(os.fsdecode(path)).absolute() for path in read]
-    return Answer(json.loads(text_of(output)), list(map(text_of, notes)), status == 0, inputs)
+    return Answer(json.loads(text_of(output)), list(map(text_of, notes)), status == 0, inputs, kept)
 
 
-def _words(keyword: str, option: Option, value: object, scratch: Path) -> list[bytes]:
+def _with_workload_reloaded(command: str, given: dict[str, object]) -> dict[str, object]:
+    """Options that shape a loaded workload replace those that it was loaded with."""
+    loaded = given.get("workload")
+    if not isinstance(loaded, Loaded) or command == "lower":
+        return given
+    changes = {
+        key: given[key] for key in options_of("show") if key != "workload" and given.get(key) is not None
+    }
+    if not changes and (command != "check" or loaded._value.steps >= _LEAST_CHECKED_STEPS):
+        return given
+    return given | loaded._options | changes | {"workload": loaded._source}
+
+
+def _words(keyword: str, option: Option, value: object, made: _Call) -> list[bytes]:
     from offsim.native import core
 
     if value is None:
@@ -130,32 +199,26 @@ def _words(keyword: str, option: Option, value: object, scratch: Path) -> list[b
     items = list(value) if isinstance(value, Iterable) and is_several(value) else [value]
     if not items:
         raise InputError(f"{keyword} is empty; give at least one value, or leave it out")
-    words = [word_of(keyword, _as_file(item, scratch)) for item in items]
+    words = [made.word_for(keyword, option, item) for item in with_labels(items)]
     if option.arity is not core.Arity.MANY:
         # Names that belong together are joined by commas, and alternatives by bars.
+        if len(words) > 1 and made.values.keys() & set(map(os.fsencode, words)):
+            raise TypeError(f"{keyword} has several values; give one, or use sweep")
         words = [("," if "," in option.value_name else "|").join(words)]
     return [os.fsencode(word) for word in words]
 
 
-def _as_file(value: object, scratch: Path) -> object:
-    if not isinstance(value, Saveable):
-        return value
-    path = scratch / f"{type(value).__name__.lower()}-{len(list(scratch.iterdir())) + 1}.json"
-    value.save(path)
-    return path
-
-
-def _run_watched(command: Command, words: dict[str, list[bytes]], bar: ProgressBar) -> _Outcome:
+def _run_watched(command: Command, words: dict[str, list[bytes]], made: _Call, bar: ProgressBar) -> Outcome:
     """Python runs signal handlers only between its own instructions, so the work gets another thread."""
     from offsim.native import core
 
     watch = core.Watch()
-    outcome: Future[_Outcome] = Future()
+    outcome: Future[Outcome] = Future()
     finished = threading.Event()
 
     def work() -> None:
         try:
-            outcome.set_result(command.run(words, watch))
+            outcome.set_result(command.run(words, made.values, made.files, watch))
         except BaseException as error:
             outcome.set_exception(error)
         finished.set()
@@ -169,6 +232,7 @@ def _run_watched(command: Command, words: dict[str, list[bytes]], bar: ProgressB
                 bar.show(task.decode(errors="replace"), done, total)
         finally:
             watch.stop()
+            made.policies.is_stopped = not finished.is_set()
             if worker.is_alive():
                 worker.join()  # so that it removes its partial files; a second Ctrl-C does not wait
     return outcome.result()

@@ -1,13 +1,23 @@
 """One function for each command. Keyword arguments are the command's options, with `_` for `-`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Unpack
 
-from offsim.calls import call, scratch_folder
+from offsim.calls import call, refuse_unknown_keywords, word_of
 from offsim.errors import NoPlanError
-from offsim.files import read_bytes
-from offsim.options import CallOptions, File, Options, Size, Source, SweepOptions, Time, WorkloadOptions
+from offsim.options import (
+    CallOptions,
+    File,
+    Options,
+    Schedule,
+    Size,
+    Source,
+    SweepOptions,
+    Time,
+    WorkloadOptions,
+)
 from offsim.result import Result
 from offsim.results import (
     Check,
@@ -21,6 +31,7 @@ from offsim.results import (
     Run,
     Sweep,
 )
+from offsim.timelines import Timeline, timeline_from
 
 
 def listing() -> Listing:
@@ -36,7 +47,7 @@ def show(workload: Source, **options: Unpack[WorkloadOptions]) -> Description | 
 
 def simulate(
     workload: Source,
-    schedule: Source,
+    schedule: Schedule,
     *,
     trace: File | None = None,
     report: File | None = None,
@@ -51,7 +62,7 @@ def simulate(
 
 def sweep(
     workload: Source,
-    schedule: Source | Sequence[Source] | None = None,
+    schedule: Schedule | Sequence[Schedule] | None = None,
     *,
     trace: File | None = None,
     report: File | None = None,
@@ -79,22 +90,19 @@ def plan(
     the step without offloading, it uses the least memory that reaches it. `frontier` is how many other
     budgets to try.
     """
-    with scratch_folder() as scratch:
-        path = scratch / "plan.json" if output is None else Path(output)
-        own = {"margin": margin, "target": target, "frontier": frontier, "output": path, "trace": trace}
-        answer = call("plan", {"workload": workload, **own, "report": report, **options})
-        if not answer.passed:
-            error = NoPlanError(answer.fields["reason"])
-            error.result = Result(*answer)
-            raise error
-        if output is None and answer.fields["schedule"] == str(path):
-            answer.fields["schedule"] = "plan"
-        notes = [note for note in answer.notes if str(scratch) not in note]
-        return Plan(answer.fields, notes, read_bytes(path).decode(), answer.inputs)
+    own = {"margin": margin, "target": target, "frontier": frontier, "output": output, "trace": trace}
+    answer = call("plan", {"workload": workload, **own, "report": report, **options})
+    if not answer.passed:
+        error = NoPlanError(answer.fields["reason"])
+        error.result = Result(*answer)
+        raise error
+    found = Plan(*answer)
+    found.text = answer.values.plan_file().decode()
+    return found
 
 
 def lower(
-    plan: Source,
+    plan: Schedule,
     *,
     workload: Source | None = None,
     steps: int | None = None,
@@ -107,14 +115,33 @@ def lower(
     )
 
 
-def check(workload: Source, schedule: Source, **options: Unpack[Options]) -> Check:
+def check(workload: Source, schedule: Schedule, **options: Unpack[Options]) -> Check:
     """A schedule's hazards and host waits, whatever the timing."""
     return Check(*call("check", {"workload": workload, "schedule": schedule, **options}))
 
 
+def timeline(source: Source, schedule: Schedule | None = None, **options: Unpack[Options]) -> Timeline:
+    """With a schedule, the simulated timeline of a workload. Without, that of a run file or a trace."""
+    from offsim.native import core
+
+    if schedule is None:
+        refuse_unknown_keywords("timeline", options, ["progress"])
+        path = word_of("source", source)
+        result = Result(
+            {}, [], inputs=[Path(path).absolute()], values=core.timeline_of_file(os.fsencode(path))
+        )
+    else:
+        result = Result(
+            *call("simulate", {"workload": source, "schedule": schedule, **options}, ["timeline"])
+        )
+    tables = result._values and result._values.timeline()
+    assert tables
+    return timeline_from(tables, result)
+
+
 def replay(
     workload: Source,
-    schedule: Source | None = None,
+    schedule: Schedule | None = None,
     *,
     backend: Literal["host", "cuda"] | None = None,
     scale: float | None = None,

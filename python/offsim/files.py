@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from offsim.errors import OutputError, UnavailableError
+from offsim.errors import InputError, OutputError, UnavailableError
 
 Json = dict[str, Any]
 
@@ -26,9 +26,10 @@ def write_output(path: Path, data: bytes, inputs: Iterable[Path] = ()) -> None:
         if os.path.lexists(path):
             raise
         return write_own_file(path, data)  # the recorder works without the core, and a new file loses nothing
-    if refusal := core.write_file(os.fsencode(path), data, list(map(os.fsencode, inputs))):
-        raise OutputError(os.fsdecode(refusal))
-    return None
+    try:
+        return core.write_file(os.fsencode(path), data, list(map(os.fsencode, inputs)))
+    except InputError as refusal:
+        raise OutputError(str(refusal)) from None
 
 
 def write_own_file(path: Path, data: bytes) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Generic, Literal, Protocol, TypeAlias, TypedDict, TypeVar, runtime_checkable
 
+from offsim.policies.policy import Policy
+
 
 @runtime_checkable
 class Saveable(Protocol):
@@ -13,8 +15,17 @@ class Saveable(Protocol):
     def save(self, path: Path, /) -> object: ...
 
 
+@runtime_checkable
+class PlanText(Protocol):
+    """A plan, as the text of its file."""
+
+    @property
+    def text(self) -> str | bytes: ...
+
+
 File: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = File | Saveable
+Schedule: TypeAlias = Source | Policy
 Size: TypeAlias = str | int | float  # "12GiB", or bytes
 Time: TypeAlias = str | float  # "6.7s", or seconds
 Rate: TypeAlias = str | float  # "24GB/s", "pcie4x8", or bytes per second

@@ -5,6 +5,7 @@ Each function returns a new figure, which shows itself in a notebook and has `sa
 
 from __future__ import annotations
 
+import itertools
 import re
 import textwrap
 from typing import TYPE_CHECKING
@@ -13,6 +14,8 @@ from offsim.errors import InputError
 from offsim.tables import printable
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -38,6 +41,14 @@ _SPAN_COLOURS = {
     "disk": _YELLOW,
 }
 _MIB, _GIB = 2**20, 2**30
+# The column that has an option's amount, its unit, and the label of its axis.
+_AMOUNTS = {
+    "memory": ("memory_bytes", _GIB, "device memory (GiB)"),
+    "ram": ("ram_bytes", _GIB, "RAM (GiB)"),
+    "pinned": ("pinned_limit_bytes", _GIB, "pinned memory (GiB)"),
+    "link": ("link_bytes_per_s", 1e9, "link bandwidth (GB/s)"),
+}
+_MARKERS = "os^DvPX"
 _WIDTH_IN = 8
 _LABEL_COLUMNS = 48
 _MOST_BARS = 15
@@ -172,21 +183,47 @@ def weights(call_order: pd.DataFrame) -> Figure:
     return figure
 
 
-def fastest(rows: pd.DataFrame, x: str, by: list[str]) -> Figure:
-    """The fastest safe row that fits against the column `x`, with a line for each value of `by`."""
-    figure, (axes,) = _figure(4.5)
-    places = {value: place for place, value in enumerate(rows[x].astype(str).unique())}
-    usable = rows[rows["fits"] & rows["safe"]]
+def fastest(rows: pd.DataFrame, x: str, by: list[str], *, panels: Sequence[str] = ()) -> Figure:
+    """The fastest safe row that fits against the column `x`.
 
-    for key, line in usable.groupby(by, sort=False, dropna=False) if by else [(("fastest",), usable)]:
-        # Where nothing fits, the line has a gap.
-        times = line.groupby(line[x].astype(str))["total_s"].min().reindex(list(places))
-        axes.plot(list(places.values()), times, "o-", label=_label(", ".join(map(str, key))))
-    axes.set_xticks(list(places.values()), [_label(value) for value in places])
-    axes.set_xlabel(_label(x))
-    _time_axis(axes, usable["total_s"][usable["frontier"]])
-    _legend(figure, axes)
+    There is a line for each value of `by`, and a panel for each value of `panels`.
+    """
+    places, label = _places(rows, x)
+    parts = list(rows.groupby(list(panels), sort=False, dropna=False)) if panels else [((), rows)]
+    figure, all_axes = _figure(*[4.5 if len(parts) == 1 else 2.8] * len(parts))
+    rows = rows[rows["fits"] & rows["safe"]]
+    keys = [key for key, _ in rows.groupby(by, sort=False, dropna=False)] if by else [("fastest",)]
+    for axes, (panel, part) in zip(all_axes, parts, strict=True):
+        usable = part[part["fits"] & part["safe"]]
+        lines = dict(iter(usable.groupby(by, sort=False, dropna=False))) if by else {keys[0]: usable}
+        # Every panel has every line, so that colours agree, and a line has a gap where nothing fits.
+        for key, marker in zip(keys, itertools.cycle(_MARKERS)):
+            line = lines.get(key, usable[:0])
+            times = line.groupby(line[x].astype(str))["total_s"].min().reindex(list(places))
+            axes.plot(list(places.values()), times, marker=marker, label=_label(", ".join(map(str, key))))
+        axes.set_title(_label(", ".join(map("{} {}".format, panels, panel))), fontsize="medium")
+        _time_axis(
+            axes,
+            usable["total_s"]
+            if by and by[0] in ("policy", "schedule")
+            else usable["total_s"][usable["frontier"]],
+        )
+    if label is None:
+        all_axes[-1].set_xticks(list(places.values()), [_label(value) for value in places])
+    all_axes[-1].set_xlabel(_label(label or x))
+    _legend(figure, all_axes[0])
     return figure
+
+
+def _places(rows: pd.DataFrame, x: str) -> tuple[dict[str, float], str | None]:
+    """Where each value of `x` lies, and the label of the axis if that is by its amount."""
+    column, unit, label = _AMOUNTS.get(x, (x, 1, x))
+    names = rows[x].astype(str)
+    if column not in rows or rows[column].dtype.kind not in "iuf" or rows[column].isna().any():
+        return {name: place for place, name in enumerate(names.unique())}, None
+    return {
+        str(name): amount / unit for name, amount in rows[column].groupby(names).first().sort_values().items()
+    }, label
 
 
 def _figure(*heights_in: float) -> tuple[Figure, list[Axes]]:

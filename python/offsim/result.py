@@ -16,6 +16,8 @@ from offsim.options import File
 if TYPE_CHECKING:
     import pandas as pd
 
+    from offsim._core import Values
+
 _FILE_FIELDS = ("format", "version", "command")
 _SUMMARY = "summary"
 
@@ -69,12 +71,21 @@ class Result(Record):
     _shown_tables: ClassVar[dict[str, tuple[str, ...]]] = {}  # with their columns; by default, all
 
     def __init__(
-        self, fields: Json, notes: list[str], passed: bool = True, inputs: Sequence[Path] = ()
+        self,
+        fields: Json,
+        notes: list[str],
+        passed: bool = True,
+        inputs: Sequence[Path] = (),
+        values: Values | None = None,
     ) -> None:
         super().__init__(fields)
         self.notes = notes
         self.passed = passed
         self._inputs = inputs
+        self._values = values
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_values": None}  # they live in the core
 
     @property
     def table_names(self) -> list[str]:

@@ -5,13 +5,17 @@ The annotations are the main fields. Every other one is there too, as `result["n
 
 from __future__ import annotations
 
+import functools
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from offsim import plots
 from offsim.files import Json, write_output
 from offsim.options import File
+from offsim.programs import Program
 from offsim.result import Record, Result
+from offsim.timelines import Timeline, timeline_from
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,6 +76,7 @@ class Outcome(Record):
     step_s: float
     fits: bool
     safe: bool
+    looked_ahead: bool
     peak_device_bytes: int
     peak_allocated_bytes: int
     peak_host_bytes: int
@@ -83,6 +88,7 @@ class Outcome(Record):
 
 
 class Row(Outcome):
+    policy: str
     frontier: bool
     python: str | None
 
@@ -125,7 +131,17 @@ class Description(Result):
         return plots.weights(self.to_pandas("call_order"))
 
 
-class Prediction(Result, Outcome):
+class Scheduled(Result):
+    """The result of one schedule."""
+
+    @functools.cached_property
+    def program(self) -> Program | None:
+        """The operations that the schedule issues. None for as-recorded, and once the result was pickled."""
+        text = self._values and self._values.program()
+        return Program(json.loads(text), self.notes, inputs=self._inputs) if text else None
+
+
+class Prediction(Scheduled, Outcome):
     workload: str
     steps: int
     basis: str
@@ -137,6 +153,12 @@ class Prediction(Result, Outcome):
         "stages": ("name", "time_s", "peak_device_bytes", "peak_host_bytes"),
         "hazards": _HAZARD_COLUMNS,
     }
+
+    @functools.cached_property
+    def timeline(self) -> Timeline | None:
+        """What happened when. A replay has one if it wrote a trace or a report; otherwise as `program`."""
+        tables = self._values and self._values.timeline()
+        return timeline_from(tables, self) if tables else None
 
     def _tables(self) -> dict[str, list[Json]]:
         return super()._tables() | {"time_split": [self["time_split"]]}
@@ -173,9 +195,7 @@ class Plan(Prediction):
     _shown_fields = (*_HEADING, *_OUTCOME, "baseline_schedule", "baseline_total_s", "basis")
     _shown_tables: ClassVar[_Shown] = dict.fromkeys(("components", "time_split", "frontier"), ())
 
-    def __init__(self, fields: Json, notes: list[str], text: str, inputs: list[Path]) -> None:
-        super().__init__(fields, notes, inputs=inputs)
-        self.text = text
+    text: str
 
     def save(self, path: File) -> None:
         """Writes the plan file, as `-o` does."""
@@ -188,7 +208,7 @@ class Plan(Prediction):
         return plots.budgets(self.to_pandas("frontier"), chosen=self.to_pandas("summary"))
 
 
-class Check(Result):
+class Check(Scheduled):
     schedule: str
     safe: bool
     hazards: list[Hazard]
@@ -244,6 +264,7 @@ class Diagnosis(Run):
     busy_share: float
     hidden_copy_share: float | None
     layer_order: list[Record]
+    step_times: list[Record]
     bandwidth: list[Record]
     host_syncs: list[Record]
     critical_path: Record

@@ -9,13 +9,14 @@ from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
 from offsim import plots
 from offsim.calls import is_several, options_of, refuse_unknown_keywords, word_of
 from offsim.errors import InputError
 from offsim.files import Json
 from offsim.options import File
+from offsim.policies.policy import Policy
 from offsim.progress import ProgressBar
 from offsim.result import Record, Result
 from offsim.results import ROW_COLUMNS, Row
@@ -28,6 +29,7 @@ from offsim.study_tasks import (
     schedule_batches,
     tasks_of,
 )
+from offsim.workloads import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,18 +58,26 @@ class Study(Result):
     def _shown_columns(self, table: str) -> tuple[str, ...]:
         return (*self._varied(), *ROW_COLUMNS, "schedule") if table == "rows" else ()
 
-    def plot(self, x: str | None = None) -> Figure:
-        """The fastest safe schedule that fits, against the option `x`: by default the last that varies."""
+    def plot(self, x: str | None = None, *, by: Literal["policy", "schedule"] | None = None) -> Figure:
+        """The fastest safe schedule that fits, against the option `x`: by default the last that varies.
+
+        With `by`, there is a line for each policy or schedule, and a panel for each case of the rest.
+        """
+        if by not in (None, "policy", "schedule"):
+            raise InputError(f'by is {by!r}; give "policy" or "schedule"')
         varied = self._varied()
         x = x or (varied or self.options)[-1]
         if x not in self.options:
             raise InputError(f"the study has no option {x!r}; it has {', '.join(self.options)}")
-        return plots.fastest(self.to_pandas(), x, [name for name in varied if name != x])
+        others = [name for name in varied if name != x]
+        if by is None:
+            return plots.fastest(self.to_pandas(), x, others)
+        return plots.fastest(self.to_pandas(), x, [by], panels=others)
 
 
 def study(
-    workload: File | Iterable[File],
-    schedule: File | Sequence[File] | None = None,
+    workload: File | Workload | Iterable[File | Workload],
+    schedule: File | Policy | Sequence[File | Policy] | None = None,
     *,
     executor: Executor | None = None,
     checkpoint: File | None = None,
@@ -92,6 +102,7 @@ def study(
     tasks = tasks_of(cases, batches)
     with closing(ProgressBar(progress)) as bar:
         answers = _answers(tasks, executor, Checkpoint(Path(checkpoint)) if checkpoint else None, bar)
+    cases = [case | {"workload": _name_of(case["workload"], axes["workload"])} for case in cases]
     result = _gather(cases, [answers[task.key] for task in tasks])
     if not result["rows"]:
         raise InputError(f"every case of the study is refused; {result['failures'][0]['error']}")
@@ -100,10 +111,22 @@ def study(
     return result
 
 
+def _name_of(workload: object, workloads: list[object]) -> object:
+    """Loaded workloads of one name are told apart by their options."""
+    if not isinstance(workload, Workload):
+        return workload
+    if sum(isinstance(it, Workload) and it.workload == workload.workload for it in workloads) == 1:
+        return workload.workload
+    return " ".join([workload.workload, *(f"{key}={value}" for key, value in workload._options.items())])
+
+
 def _axis(name: str, given: object) -> list[object]:
     """Distinct values that JSON can hold. Text may list several, as a sweep's does."""
     values: list[object] = []
     for value in given if isinstance(given, Iterable) and is_several(given) else [given]:
+        if isinstance(value, Workload):
+            values.append(value)
+            continue
         if type(value).__module__ == "numpy" and hasattr(value, "item"):
             value = value.item()
         if value is None or type(value) in (bool, int, float):
@@ -122,7 +145,7 @@ def _axis(name: str, given: object) -> list[object]:
                 )
     if not values:
         raise InputError(f"{name} is empty; give at least one value")
-    return list(dict.fromkeys(values))
+    return list({id(it) if isinstance(it, Workload) else it: it for it in values}.values())
 
 
 def _answers(

@@ -10,9 +10,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from offsim.calls import call, is_several, word_of
+from offsim.calls import Loaded, call, is_several, word_of
 from offsim.errors import InputError, UnavailableError
 from offsim.files import Json, json_bytes, write_output
+from offsim.policies.sources import NamedPolicy, file_of_policy, fingerprint, with_labels
+
+Point = str | NamedPolicy
 
 MOST_POINTS = 1_000_000
 FILE_OPTIONS = ("workload", "model", "machine")
@@ -31,21 +34,22 @@ class Task:
     core_digest: str
 
 
-def schedule_batches(schedule: object) -> list[list[str]]:
+def schedule_batches(schedule: object) -> list[list[Point]]:
     """One empty batch stands for the common settings, which depend on the case."""
     from offsim.native import core
 
     if schedule is None:
         return [[]]
-    points: list[str] = []
-    for pattern in schedule if isinstance(schedule, Iterable) and is_several(schedule) else [schedule]:
-        word = word_of("schedule", pattern)
-        try:
-            points += (
-                [word] if _digest(Path(word)) else map(os.fsdecode, core.expand_ranges(os.fsencode(word)))
-            )
-        except ValueError as error:
-            raise InputError(str(error)) from None
+    points: list[Point] = []
+    for pattern in with_labels(
+        schedule if isinstance(schedule, Iterable) and is_several(schedule) else [schedule]
+    ):
+        if isinstance(pattern, NamedPolicy):
+            points.append(pattern)
+        elif file_of_policy(word := word_of("schedule", pattern)) or _digest(Path(word)):
+            points.append(word)
+        else:
+            points += map(os.fsdecode, core.expand_ranges(os.fsencode(word)))
         if len(points) > MOST_POINTS:
             raise InputError(f"the study passes the limit of {MOST_POINTS} points; split it")
     if not points:
@@ -53,20 +57,42 @@ def schedule_batches(schedule: object) -> list[list[str]]:
     return [points[start : start + _BATCH_SCHEDULES] for start in range(0, len(points), _BATCH_SCHEDULES)]
 
 
-def tasks_of(cases: list[Json], batches: list[list[str]]) -> list[Task]:
+def tasks_of(cases: list[Json], batches: list[list[Point]]) -> list[Task]:
     """Case by case, one for each batch."""
     locate = functools.cache(_locate)
     tasks = []
-    for case in cases:
+    for given in cases:
+        case = _with_sources(given)
         named = {option: locate(case[option]) for option in FILE_OPTIONS if case.get(option)}
         for batch in batches:
-            schedules = [locate(word) for word in batch]
+            schedules = [(point, {}) if isinstance(point, NamedPolicy) else locate(point) for point in batch]
             values = case | {option: word for option, (word, _) in named.items()}
             values["schedule"] = [word for word, _ in schedules] or None
             digests = {path: it for _, files in (*named.values(), *schedules) for path, it in files.items()}
-            identity = json.dumps([values, digests, _core_digest()], sort_keys=True)
+            identity = json.dumps([values, digests, _core_digest()], sort_keys=True, default=fingerprint)
             tasks.append(Task(hashlib.sha256(identity.encode()).hexdigest(), values, digests, _core_digest()))
     return tasks
+
+
+def _with_sources(case: Json) -> Json:
+    """A worker loads a workload anew, from its source and options."""
+    if not isinstance(loaded := case["workload"], Loaded):
+        return case
+    own = {key: value for key, value in case.items() if value is not None}
+    options = {
+        key: value if type(value) in (bool, int, float) else _words_of(key, value)
+        for key, value in loaded._options.items()
+        if value is not None
+    }
+    if not isinstance(loaded._source, str | os.PathLike):
+        raise TypeError("a study takes a recording as a file, which its workers can read; save it first")
+    return options | own | {"workload": os.fsdecode(loaded._source)}
+
+
+def _words_of(keyword: str, value: object) -> str | list[str]:
+    if isinstance(value, Iterable) and is_several(value):
+        return [word_of(keyword, item) for item in value]
+    return word_of(keyword, value)
 
 
 def run_task(task: Task) -> Json:
@@ -88,6 +114,8 @@ def run_task(task: Task) -> Json:
     resolved = {
         "link_bytes_per_s": machine["link_bytes_per_s"],
         "memory_bytes": machine["device_memory_bytes"],
+        "ram_bytes": machine["ram_bytes"],
+        "pinned_limit_bytes": machine["pinned_limit_bytes"],
     }
     rows = [{**resolved, **row, "basis": fields["basis"]} for row in fields["rows"]]
     return {"rows": rows, "skipped": fields["skipped"], "notes": notes}
@@ -116,8 +144,8 @@ class Checkpoint:
 
 
 def _locate(word: str) -> tuple[str, dict[str, str]]:
-    """Makes a path absolute, since a worker has its own current folder. `word` may end in /COMPONENT."""
-    for path in (word, word.rpartition("/")[0]):
+    """Makes a path absolute, since a worker has its own folder. `word` may end in /COMPONENT or :Class."""
+    for path in (word, word.rpartition("/")[0]) if not (file := file_of_policy(word)) else (str(file),):
         if path and path.lower() not in _built_in_names() and (digest := _digest(Path(path))):
             return str(Path(word).absolute()), {str(Path(path).absolute()): digest}
     return word, {}

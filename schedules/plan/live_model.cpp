@@ -46,7 +46,7 @@ std::vector<Step> steps_hooks_see(const Workload& workload, const Pass& pass, co
 std::vector<WeightGroup*> groups_that_could_stream(const Workload& workload, ComponentId component,
                                                    ComponentPlan& own) {
   std::set<TensorId> movable;
-  for (const PassId pass : plan::every_pass_of(workload, component)) {
+  for (const PassId pass : every_pass_of(workload, component)) {
     for (const plan::Reading& reading : plan::readings_of(workload, workload.passes[pass]).readings)
       movable.emplace(reading.item);
   }

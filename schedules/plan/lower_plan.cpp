@@ -360,8 +360,7 @@ Program lower_plan(const Workload& workload, const Plan& plan) {
     program.notes.push_back("the plan is the policy " + program.schedule);
   }
   program.schedule = "plan";
-  if (workload.other_paths)
-    program.source = [plan](const Workload& other) { return lower_plan(other, plan); };
+  program.policy = "plan";
   return program;
 }
 

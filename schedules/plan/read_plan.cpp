@@ -178,7 +178,7 @@ Plan parse_plan(const Workload& workload, std::string_view json, std::string_vie
   Plan plan;
   if (const auto policy = root.find("policy")) {
     plan.policy = policy->text();
-    if (trim(plan.policy).empty() || names_plan_file(plan.policy))
+    if (trim(plan.policy).empty() || Schedule(plan.policy).is_plan())
       throw policy->error("must be a policy, such as prefetch:depth=2");
     for (const auto& entry : parts) {
       for (const std::string& key : plan::component_keys()) {

@@ -101,26 +101,6 @@ PassReadings readings_of(const Workload& workload, const Pass& pass) {
   return found;
 }
 
-std::vector<PassId> every_pass_of(const Workload& workload, ComponentId component) {
-  Table<PassId, bool> belongs(workload.passes.size(), false);
-  for (const Stage& stage : workload.stages) {
-    if (stage.component != component) continue;
-    for (const PassId pass : stage.passes) belongs[pass] = true;
-  }
-  Table<ModuleId, bool> own(workload.modules.size(), false);
-  for (const ModuleId module : workload.components[component].modules) own[module] = true;
-
-  std::vector<PassId> passes;
-  for (const PassId pass : workload.passes.ids()) {
-    const std::vector<Step>& steps = workload.passes[pass].steps;
-    const auto first = std::ranges::find_if(
-        steps, [](const Step& each) { return std::holds_alternative<step::Enter>(each); });
-    if (belongs[pass] || (first != steps.end() && own[std::get<step::Enter>(*first).module]))
-      passes.push_back(pass);
-  }
-  return passes;
-}
-
 std::vector<TensorId> read_outside_modules(const Workload& workload, ComponentId component) {
   std::vector<TensorId> tensors;
   for (const PassId pass : every_pass_of(workload, component)) {

@@ -42,8 +42,6 @@ class Markers {
 
 PassReadings readings_of(const Workload& workload, const Pass& pass);
 
-// The component's distinct passes, those that --steps has cut off included.
-std::vector<PassId> every_pass_of(const Workload& workload, ComponentId component);
 
 // Tensors read before a pass's first marker or after its last. No hook can move them, so they are resident.
 std::vector<TensorId> read_outside_modules(const Workload& workload, ComponentId component);

@@ -10,6 +10,7 @@
 #include "offsim/schedules/plan/plan_file.hpp"
 #include "offsim/schedules/plan/uses.hpp"
 #include "offsim/schedules/policies/blocks.hpp"
+#include "offsim/workloads/load.hpp"
 
 namespace offsim {
 namespace plan {
@@ -17,106 +18,31 @@ namespace {
 
 std::string one_line(const Json& json) { return dump_json(json, -1); }
 
-template <class IdType>
-class LocalIds {
- public:
-  explicit LocalIds(const std::vector<IdType>& ids) {
-    for (const IdType id : ids) positions_.emplace(id, positions_.size());
-  }
-  std::size_t operator()(IdType id) const { return positions_.at(id); }
-  Json operator()(const std::vector<IdType>& ids) const {
-    Json list = Json::array();
-    for (const IdType id : ids) list.push_back(positions_.at(id));
-    return list;
-  }
-
- private:
-  std::map<IdType, std::size_t> positions_;
-};
-
 // Entries, exits and reads. One kernel of no size stands for every kernel that reads a weight.
 // One activation stands for the peak, by which some policies size themselves.
-Json call_order_json(const Pass& pass, const LocalIds<ModuleId>& modules, const LocalIds<TensorId>& tensors,
-                     Bytes peak) {
-  Json steps = Json::array();
-  if (peak > Bytes(0))
-    steps = Json::array({Json::array({"alloc", 0, peak.count()}), Json::array({"free", 0})});
-  const Overloaded add{[&](const step::Enter& enter) {
-                         steps.push_back(Json::array({"enter", modules(enter.module)}));
-                       },
-                       [&](const step::Exit& exit) {
-                         steps.push_back(Json::array({"exit", modules(exit.module)}));
-                       },
-                       [&](const step::Run& run) {
-                         if (!run.reads.empty())
-                           steps.push_back(Json::array({"kernel", 0, tensors(run.reads)}));
-                       },
-                       [](const auto&) {}};
-  for (const Step& each : pass.steps) std::visit(add, each);
-  return {{"entry", pass.entry}, {"steps", std::move(steps)}};
-}
-
-Json skeleton_json(const Workload& workload, ComponentId id) {
-  constexpr std::array kTensorKinds{"parameter", "buffer", "transient_buffer"};
-  constexpr std::array kModuleKinds{"other", "list", "sequential", "linear", "convolution", "embedding"};
-  const Component& component = workload.components[id];
-  const LocalIds modules(component.modules);
-  const LocalIds tensors(component.tensors);
-  const Json kernel{{"op", "read"},     {"kind", "elementwise"},
-                    {"dtype", "uint8"}, {"shape", Json::array({0})},
-                    {"flops", 0},       {"bytes", 0}};
-  Json json{{"name", component.name}, {"kernels", Json::array({kernel})}};
-  for (const char* key : {"modules", "tensors", "passes"}) json[key] = Json::array();
-  for (const ModuleId each : component.modules) {
-    const Module& module = workload.modules[each];
-    Json row{{"name", module.name},
-             {"class", module.class_name},
-             {"kind", kModuleKinds.at(static_cast<std::size_t>(module.kind))},
-             {"children", modules(module.children)},
-             {"tensors", tensors(module.tensors)}};
-    if (!module.block_modules.empty()) row["block_modules"] = module.block_modules;
-    json["modules"].push_back(std::move(row));
-  }
-  for (const TensorId each : component.tensors) {
-    const Tensor& tensor = workload.tensors[each];
-    Json row{{"name", tensor.name},
-             {"kind", kTensorKinds.at(static_cast<std::size_t>(tensor.kind))},
-             {"dtype", tensor.dtype},
-             {"elements", tensor.elements},
-             {"bytes", tensor.bytes.count()}};
-    if (tensor.shares.valid()) row["shares"] = tensors(tensor.shares);
-    json["tensors"].push_back(std::move(row));
-  }
-  const Bytes peak = peak_activations(workload, id);
-  for (const PassId pass : every_pass_of(workload, id))
-    json["passes"].push_back(call_order_json(workload.passes[pass], modules, tensors, peak));
-  return json;
-}
-
-// A workload file, as docs/workload-format.md describes it.
-Json skeleton_json(const Workload& workload) {
-  Json components = Json::array();
-  Table<ComponentId, LocalIds<PassId>> passes;
-  for (const ComponentId id : workload.components.ids()) {
-    components.push_back(skeleton_json(workload, id));
-    passes.add(LocalIds(every_pass_of(workload, id)));
-  }
-  Json stages = Json::array();
-  for (const Stage& stage : workload.stages) {
-    std::vector<std::array<std::size_t, 2>> repeats;
-    for (const PassId pass : stage.passes) {
-      const std::size_t local = passes[stage.component](pass);
-      if (repeats.empty() || repeats.back()[0] != local) repeats.push_back({local, 0});
-      ++repeats.back()[1];
+Workload call_order_of(const Workload& workload) {
+  Workload order{.name = workload.name,
+                 .pipeline = workload.pipeline,
+                 .components = workload.components,
+                 .modules = workload.modules,
+                 .tensors = workload.tensors,
+                 .passes = Table<PassId, Pass>(workload.passes.size()),
+                 .stages = workload.stages};
+  const KernelId read = order.kernels.add({.op = "read", .dtype = "uint8", .shape = {0}});
+  for (const ComponentId component : workload.components.ids()) {
+    const Bytes peak = peak_activations(workload, component);
+    for (const PassId id : every_pass_of(workload, component)) {
+      Pass& pass = order.passes[id] = {.entry = workload.passes[id].entry};
+      if (peak > Bytes(0)) pass.steps = {step::Allocate{0, peak}, step::Free{0}};
+      for (const Step& each : workload.passes[id].steps) {
+        if (std::holds_alternative<step::Enter>(each) || std::holds_alternative<step::Exit>(each))
+          pass.steps.push_back(each);
+        if (const auto* run = std::get_if<step::Run>(&each); run != nullptr && !run->reads.empty())
+          pass.steps.emplace_back(step::Run{read, run->reads});
+      }
     }
-    stages.push_back({{"name", stage.name}, {"component", stage.component.index}, {"passes", repeats}});
   }
-  return {{"format", "offsim-workload"},
-          {"version", 1},
-          {"name", workload.name},
-          {"pipeline", workload.pipeline},
-          {"components", std::move(components)},
-          {"stages", std::move(stages)}};
+  return order;
 }
 
 // The file has one decision to a line, so that it is easy to edit, and its bulk on the last line.
@@ -188,7 +114,7 @@ std::string plan_to_json(const Workload& workload, const Plan& plan, std::string
     components.push_back(plan::member_text(workload.components[id].name, plan::block_text(own, "{}", 2)));
   }
   members.push_back(plan::member_text("components", plan::block_text(components, "{}", 1)));
-  add("workload", plan::skeleton_json(workload));
+  add("workload", workload_to_json(plan::call_order_of(workload)));
   return plan::block_text(members, "{}", 0) + "\n";
 }
 

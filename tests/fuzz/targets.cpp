@@ -90,8 +90,8 @@ void fuzz_json(std::string_view text) {
 
 void fuzz_schedule(std::string_view text) {
   const std::string file_free(text.substr(0, text.find('/')));
-  if (names_plan_file(file_free)) return;
-  const std::string first = expand_ranges(file_free).front();
+  if (Schedule(file_free).is_plan()) return;
+  const std::string first = expand_ranges(file_free).front().text();
   const Program program = lower(sample_workload(), first);
   predict(sample_workload(), program);
 }

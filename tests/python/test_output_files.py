@@ -159,12 +159,13 @@ def test_a_pipe_is_written_to_and_stays(table, tmp_path):
     for write in (
         lambda: run("plan", table, "-o", pipe),
         lambda: offsim.plan(table).save(pipe),
+        lambda: offsim.plan(table, output=pipe),
     ):
         reader = threading.Thread(target=lambda: received.append(json.loads(pipe.read_text())["format"]))
         reader.start()
         write()
         reader.join()
-    assert (received, pipe.is_fifo()) == (["offsim-plan"] * 2, True)
+    assert (received, pipe.is_fifo()) == (["offsim-plan"] * 3, True)
 
 
 def test_a_dangling_link_is_written_through(table, tmp_path):

@@ -112,9 +112,3 @@ def test_a_plan_stays_safe_when_a_replay_shrinks_its_buffer(tmp_path):
     replay = result("replay", *model, "--schedule", plan, "--scale", 0.0001, "--repeats", 1)
     assert replay["hazards"] == []
     assert replay["outputs_match"]
-
-
-def test_the_sweeps_name_for_the_plan_is_not_a_schedule(table):
-    refused = run("simulate", *table, "--schedule", "plan")
-    assert refused.returncode == 2
-    assert "offsim plan -o" in refused.stderr

@@ -33,6 +33,12 @@ std::string complaint(const std::string& schedule) {
 
 }  // namespace
 
+static std::vector<std::string> expanded(const Schedule& pattern) {
+  std::vector<std::string> texts;
+  for (const Schedule& schedule : expand_ranges(pattern)) texts.push_back(schedule.text());
+  return texts;
+}
+
 TEST_CASE("A schedule's canonical spelling is short, ordered and parses back") {
   CHECK(canonical("diffusers") == "diffusers:offload_type=block_level,num_blocks_per_group=1");
   CHECK(canonical(" Diffusers : Use_Stream = True, offload_type=LEAF_LEVEL, disk=0, version=0.43.0") ==
@@ -90,12 +96,12 @@ TEST_CASE("What the runtime refuses is rejected, so that a sweep can skip it") {
 }
 
 TEST_CASE("Ranges expand to every combination, the last fastest") {
-  CHECK(expand_ranges("resident") == Texts{"resident"});
-  CHECK(expand_ranges("prefetch:group=1..2|8,wrap=true|false;vae=resident") ==
+  CHECK(expanded("resident") == Texts{"resident"});
+  CHECK(expanded("prefetch:group=1..2|8,wrap=true|false;vae=resident") ==
         Texts{"prefetch:group=1,wrap=true;vae=resident", "prefetch:group=1,wrap=false;vae=resident",
               "prefetch:group=2,wrap=true;vae=resident", "prefetch:group=2,wrap=false;vae=resident",
               "prefetch:group=8,wrap=true;vae=resident", "prefetch:group=8,wrap=false;vae=resident"});
-  CHECK(expand_ranges("diffusers:version=0.34.0|0.43.0") ==
+  CHECK(expanded("diffusers:version=0.34.0|0.43.0") ==
         Texts{"diffusers:version=0.34.0", "diffusers:version=0.43.0"});
 }
 

@@ -7,7 +7,7 @@
 #include "../../docs/examples/one_ahead.cpp"  // NOLINT(bugprone-suspicious-include)
 #include "offsim/core/error.hpp"
 #include "offsim/schedules/lower.hpp"
-#include "offsim/schedules/memory_limit.hpp"
+#include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/policy.hpp"
 #include "offsim/sim/simulate.hpp"
 #include "offsim/workloads/load.hpp"
@@ -146,7 +146,7 @@ TEST_CASE("comfyui keeps the largest operators that leave room to stream the nex
   const Workload workload = table_of(rows("small", 6, 15, 1) + "a,50MB,1\nb,20MB,1\n", 1);
   Machine machine = preset("ideal");
   machine.device_memory = Bytes(1000 * kMillion);
-  const std::string schedule = with_memory_limit("comfyui:reserve_vram=0", machine);
+  const std::string schedule = with_memory_limit("comfyui:reserve_vram=0", machine).text();
   CHECK(schedule == "comfyui:reserve_vram=0,vram=1GB");
   const ProgramCounts counts = count_operations(lower(workload, schedule));
   CHECK(counts.setup.h2d_bytes == Bytes((50 + 20 + 15) * kMillion));
@@ -293,12 +293,9 @@ TEST_CASE("flexgen splits each layer by the middles of its tensors, and waits fo
 
 TEST_CASE("the documented example is a safe policy that keeps its first blocks") {
   const Workload workload = table_of(rows("blocks", 4, 10, 3), 3);
-  const Policy policy = one_ahead_policy();
-  const std::vector<Assignment> peers{
-      {ComponentId(0), &policy, Options(policy.name, policy.options, "keep=1")}};
-  Program program = lower_with(workload, [&](Builder& builder, Weights& weights, ComponentId component) {
-    return policy.hooks({builder, weights, component, peers[0].options, peers});
-  });
+  register_policy(one_ahead_policy());
+  CHECK_THROWS_WITH(register_policy(one_ahead_policy()), Says("already"));
+  Program program = lower(workload, "one-ahead:keep=1");
   CHECK(find_hazards(workload, program).empty());
   CHECK(count_operations(program).passes.back().h2d_bytes == Bytes(30 * kMillion));
 

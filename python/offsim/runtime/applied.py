@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from offsim.errors import InputError, PlanWarning
-from offsim.options import Source
+from offsim.options import Schedule, Source
 from offsim.recorder.inventory import without_compile_wrapper
 from offsim.runtime.device import MIB, choose_device
 from offsim.runtime.hooks import refuse_copying, regions_below
@@ -24,7 +24,7 @@ class Applied:
     def __init__(
         self,
         model: object,
-        plan: Source,
+        plan: Schedule,
         device: torch.device | str | int | None,
         steps: int | None,
         workload: Source | None,

@@ -1,36 +1,58 @@
-"""Has the C++ core lower a plan, and refuses one that is not safe."""
+"""Has the C++ core lower a plan or a policy, and refuses one that is not safe."""
 
+import contextlib
+import copy
 import json
 import os
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
-from offsim.calls import scratch_folder
-from offsim.commands import lower
+from offsim.calls import call
 from offsim.errors import InputError
 from offsim.files import Json, read_bytes
-from offsim.options import Saveable, Source
+from offsim.options import PlanText, Schedule, Source
+from offsim.policies.policy import Policy
+from offsim.policies.sources import file_of_policy
+from offsim.result import Result
+
+
+@dataclass
+class SavedPlan:
+    text: bytes
 
 
 class PlanSource:
-    """Keeps the plan's text, since compiling blocks later means lowering it again."""
+    """Keeps the plan's text or the policy, since compiling blocks later means lowering it again."""
 
-    def __init__(self, plan: Source, steps: int | None, workload: Source | None) -> None:
-        if not isinstance(plan, Saveable | str | os.PathLike):
-            raise TypeError(f"plan is a {type(plan).__name__}; give what offsim.plan returns, or a plan file")
+    def __init__(self, plan: Schedule, steps: int | None, workload: Source | None) -> None:
         self._steps = steps
         self._workload = workload
-        self._name = "the plan" if isinstance(plan, Saveable) else str(plan)
+        self._name = str(plan) if isinstance(plan, str | os.PathLike) else "the plan"
+        self._schedule: object = plan
+        self._given: Json | None = None  # a result of `lower`
+        if isinstance(plan, Policy):
+            self._name, self._schedule = type(plan).__name__, copy.deepcopy(plan)
+        elif isinstance(plan, Result) and plan.get("command") == "lower":
+            self._given = dict(plan)
+        elif isinstance(plan, str | os.PathLike):
+            if not file_of_policy(self._name) and (workload is None or Path(plan).exists()):
+                self._read(Path(plan))
+        elif not isinstance(plan, PlanText):
+            raise TypeError(
+                f"plan is a {type(plan).__name__}; give what offsim.plan returns, a plan file, or a policy"
+            )
+
+    def _read(self, path: Path) -> None:
         try:
-            with scratch_folder() as scratch:
-                if isinstance(plan, Saveable):
-                    plan.save(scratch / "plan.json")
-                self._text = read_bytes(scratch / "plan.json" if isinstance(plan, Saveable) else Path(plan))
-            document = json.loads(self._text)
-        except (OSError, EOFError, ValueError, RecursionError) as error:
-            raise InputError(
-                f"{self._name}: {error}; give what offsim.plan returns, or a plan file"
-            ) from None
-        self._given = document if isinstance(document, dict) and document.get("command") == "lower" else None
+            data = read_bytes(path)
+        except (OSError, EOFError) as error:
+            raise InputError(f"{path}: {error}; give what offsim.plan returns, or a plan file") from None
+        self._schedule = SavedPlan(data)
+        with contextlib.suppress(ValueError, RecursionError):  # the core reads more, and says what is wrong
+            document = json.loads(data)
+            if isinstance(document, dict) and document.get("command") == "lower":
+                self._given = document
 
     def lowered(self, whole: list[str]) -> Json:
         """`whole` names the compiled blocks."""
@@ -41,15 +63,18 @@ class PlanSource:
         return lowered
 
     def _lower(self, whole: list[str]) -> Json:
-        with scratch_folder() as scratch:
-            (path := scratch / "plan.json").write_bytes(self._text)
-            try:
-                result = lower(
-                    path, workload=self._workload, steps=self._steps, whole=whole or None, progress=False
-                )
-            except InputError as error:
-                raise InputError(str(error).replace(str(path), self._name)) from None
-        return dict(result)
+        options = {
+            "workload": self._workload,
+            "steps": self._steps,
+            "whole": whole or None,
+            "progress": False,
+        }
+        try:
+            return call("lower", {"plan": self._schedule, **options}).fields
+        except InputError as error:
+            if not isinstance(self._schedule, PlanText):
+                raise
+            raise InputError(re.sub(r"\w*plan-1\.json", lambda _: self._name, str(error))) from None
 
     def _check_given(self, lowered: Json, whole: list[str]) -> Json:
         if self._steps is not None or self._workload is not None or not set(whole) <= set(lowered["whole"]):

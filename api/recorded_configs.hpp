@@ -1,0 +1,14 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "offsim/workloads/catalog.hpp"
+
+namespace offsim::inline api {
+
+// The workload of a catalog name, a config file, a folder of configs or hf:OWNER/NAME, each of which may be
+// followed by /COMPONENT. What is not embedded is recorded by Python. None if `name` is anything else.
+std::optional<Workload> workload_in_shape(const std::string& name, const ShapeSettings& shape);
+
+}  // namespace offsim::inline api

@@ -1,0 +1,1 @@
+"""Offload policies written in Python. docs/python-policies.md is the guide."""

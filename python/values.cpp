@@ -1,0 +1,122 @@
+#include "values.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <nlohmann/json.hpp>
+
+#include "command.hpp"
+#include "offsim/api/runs.hpp"
+#include "offsim/notebooks_export/report/report.hpp"
+#include "offsim/profiler/load_run.hpp"
+#include "offsim/schedules/policies/scripted.hpp"
+#include "offsim/schedules/program_json.hpp"
+#include "offsim/sim/simulate.hpp"
+#include "offsim/workloads/load.hpp"
+
+namespace offsim::bindings {
+namespace {
+
+using MoveRow = std::tuple<std::int32_t, std::uint8_t, std::int32_t, std::int32_t, bool>;
+using ScriptRow =
+    std::tuple<std::vector<MoveRow>, std::vector<std::vector<MoveRow>>, std::vector<std::int32_t>, bool>;
+
+nb::object to_text(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+std::vector<scripted::Move> to_moves(const std::vector<MoveRow>& rows) {
+  std::vector<scripted::Move> moves;
+  moves.reserve(rows.size());
+  for (const auto& [call, kind, unit, stream, blocking] : rows)
+    moves.push_back({call, static_cast<scripted::Move::Kind>(kind), unit, stream, blocking});
+  return moves;
+}
+
+// `write` keeps the policy's own exception, and then returns None.
+Schedule policy_schedule(const std::string& name, const nb::bytes& label, std::uint8_t granularity,
+                         const nb::callable& write) {
+  const std::shared_ptr<nb::callable> held(new nb::callable(write), [](nb::callable* callable) {
+    const nb::gil_scoped_acquire acquired;  // any thread may be the last to let go
+    delete callable;
+  });
+  const auto write_script = [held, name](const scripted::Turn& turn) {
+    const nb::gil_scoped_acquire acquired;
+    nb::list names;
+    for (const std::string& unit : turn.unit_names) names.append(to_text(unit));
+    ScriptRow row;
+    if (!nb::try_cast((*held)(to_text(turn.component), names, turn.unit_bytes, turn.calls, turn.passes), row))
+      throw InputError("the policy " + name + " failed");
+    const auto& [set_up, moves, passes, looked_ahead] = row;
+    scripted::Script script{.set_up = to_moves(set_up), .passes = passes, .looked_ahead = looked_ahead};
+    for (const auto& of_pass : moves) script.moves.push_back(to_moves(of_pass));
+    return script;
+  };
+  return Schedule::of_policy(
+      scripted::policy_of(name, static_cast<scripted::Granularity>(granularity), write_script),
+      from_bytes(label));
+}
+
+nb::tuple timeline_tables(const Timeline& timeline) {
+  std::vector<nb::object> tracks;
+  for (const std::string& name : distinct_track_names(timeline)) tracks.push_back(to_text(name));
+  std::vector<std::string_view> layers(timeline.spans.size());
+  for (const SpanDetail& detail : timeline.details) layers[detail.span] = detail.layer;
+  nb::list spans;
+  for (const std::size_t index : reported_spans(timeline)) {
+    const Span& span = timeline.spans[index];
+    spans.append(nb::make_tuple(tracks[span.track.index], to_text(name_in_report(span.kind)),
+                                to_text(span.name), to_text(layers[index]), to_seconds(span.start),
+                                to_seconds(span.end), span.bytes.count()));
+  }
+  nb::list memory;
+  for (const Counter& counter : timeline.counters) {
+    const nb::object name = to_text(counter.name);
+    for (const Counter::Sample& sample : counter.samples)
+      memory.append(nb::make_tuple(name, to_seconds(sample.time), sample.value.count()));
+  }
+  return nb::make_tuple(to_text(timeline.source), spans, memory);
+}
+
+nb::object timeline_of_values(const cli::Values& values) {
+  if (values.timeline) return timeline_tables(*values.timeline);
+  if (!values.program || !values.machine) return nb::none();
+  Timeline timeline;
+  {
+    const nb::gil_scoped_release released;
+    run_engine(*values.workload, *values.program, *values.machine, &timeline);
+  }
+  return timeline_tables(timeline);
+}
+
+nb::object program_of_values(const cli::Values& values) {
+  if (!values.program) return nb::none();
+  return to_bytes(dump_json(program_json(*values.workload, *values.program), -1));
+}
+
+}  // namespace
+
+void bind_values(nb::module_& core) {
+  using Shared = std::shared_ptr<const Workload>;
+  nb::class_<Shared>(core, "Workload").def_prop_ro("steps", [](const Shared& workload) {
+    return workload->stages[workload->repeated_stage].passes.size();
+  });
+  core.def("parse_workload", [](const nb::bytes& json, const nb::bytes& origin) {
+    return std::make_shared<const Workload>(parse_workload(from_bytes(json), from_bytes(origin)));
+  });
+
+  nb::class_<Schedule>(core, "Schedule");  // NOLINT(bugprone-unused-raii): making it registers it
+  core.def("plan_schedule", [](const nb::bytes& json, const nb::bytes& label) {
+    return Schedule::of_plan(from_bytes(json), from_bytes(label));
+  });
+  core.def("policy_schedule", policy_schedule);
+
+  nb::class_<cli::Values>(core, "Values")
+      .def("workload", [](const cli::Values& values) { return values.workload; })
+      .def("plan_file", [](const cli::Values& values) { return to_bytes(values.plan_file); })
+      .def("program", program_of_values)
+      .def("timeline", timeline_of_values);
+}
+
+}  // namespace offsim::bindings

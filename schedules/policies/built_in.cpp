@@ -1,0 +1,25 @@
+#include "offsim/schedules/policy.hpp"
+
+namespace offsim {
+
+Policy accelerate_model_policy();
+Policy accelerate_sequential_policy();
+Policy cache_dit_policy();
+Policy comfyui_policy();
+Policy diffusers_policy();
+Policy flexgen_policy();
+Policy lightx2v_policy();
+Policy mmgp_policy();
+Policy musubi_policy();
+Policy prefetch_policy();
+Policy resident_policy();
+Policy sglang_policy();
+Policy vllm_policy();
+Policy vllm_omni_policy();
+Policy zero_inference_policy();
+
+std::vector<Policy> built_in_policies() {
+  return {accelerate_model_policy(), accelerate_sequential_policy(), cache_dit_policy(), comfyui_policy(), diffusers_policy(), flexgen_policy(), lightx2v_policy(), mmgp_policy(), musubi_policy(), prefetch_policy(), resident_policy(), sglang_policy(), vllm_policy(), vllm_omni_policy(), zero_inference_policy()};
+}
+
+}  // namespace offsim
