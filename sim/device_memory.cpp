@@ -52,7 +52,7 @@ auto DeviceMemory<Device>::take(Bytes bytes, StreamId stream) -> std::optional<A
     const Bytes segment = CachingAllocator::segment_for(allocation.bytes);
     if (!make_room(segment)) return std::nullopt;
     allocation.block = cache_.take_from_new_segment(allocation.bytes, stream);
-    host_.work(SpanKind::HostWork, "cudaMalloc",
+    host_.work("cudaMalloc",
                machine_.device_malloc_cost.value + seconds_at(machine_.device_malloc_rate, segment.real()),
                segment);
   }
@@ -87,7 +87,7 @@ void DeviceMemory<Device>::empty_cache() {
   recycle_finished();
   for (const Bytes segment : cache_.release_free_segments()) {
     host_.wait_for_device("cudaFree waits for the device");
-    host_.work(SpanKind::HostWork, "cudaFree",
+    host_.work("cudaFree",
                machine_.device_free_cost.value + seconds_at(machine_.device_free_rate, segment.real()),
                segment);
     held_ -= segment;

@@ -1,13 +1,25 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <vector>
+#include <limits>
 
 #include "offsim/sim/simulate.hpp"
 #include "offsim/sim/state_walk.hpp"
 
 // What the two models of the device have in common.
 namespace offsim {
+
+inline constexpr Nanoseconds kNever{std::numeric_limits<std::int64_t>::max()};
+
+inline bool has_threads(const Program& program) {
+  return !program.threads.empty() || program.signal_count > 0;
+}
+
+struct TimeRange {
+  Nanoseconds start;
+  Nanoseconds end;
+};
 
 // A point in a stream, which only the device that gave it can read. The default has been reached.
 struct Mark {
@@ -17,19 +29,21 @@ struct Mark {
 // Also the engine that the work takes, unless both directions share one.
 enum class Work : std::uint8_t { Kernel, Upload, Download };
 
-// What the host is busy with while the clock moves, for the split of time.
-enum class HostActivity : std::uint8_t { Other, Pinning, Disk };
-
 // The position of a piece of work's span in the timeline that is being written.
 using SpanId = Id<struct SpanTag>;
 
-struct DeviceAccounts {
-  TimeSplit split;
-  Nanoseconds copy_time;
-  Nanoseconds hidden_copy_time;
-  Nanoseconds first_start;
-  Nanoseconds last_end;
-  std::vector<Nanoseconds> pass_ends;
+// What a stream's next TimedWork counts from.
+struct TimedPlacement {
+  Nanoseconds
+      held_until;  // the latest of the events that it has waited for, and of its work that is not timed
+  TimeRange previous{{}, kNever};
+
+  TimeRange place(const TimedWork& work, Nanoseconds issued, Nanoseconds origin) {
+    Nanoseconds start = std::max({issued + work.latency, origin + work.not_before, previous.start});
+    if (held_until > origin) start = std::max(start, held_until + std::max(work.gap, Nanoseconds()));
+    if (previous.end != kNever) start = std::max(start, previous.end + work.gap);
+    return previous = {start, start + work.duration};
+  }
 };
 
 // How far a simulation has come between two passes.
@@ -50,22 +64,5 @@ struct Cycle {
 
   [[nodiscard]] std::size_t skipped_passes() const { return static_cast<std::size_t>(passes * turns); }
 };
-
-void repeat_accounts(DeviceAccounts& accounts, const Cycle& cycle);
-
-// Counts `span`, in which these kinds of work run, towards the first of them.
-inline void count_busy(DeviceAccounts& accounts, Nanoseconds span, bool computing, bool uploading,
-                       bool downloading) {
-  TimeSplit& split = accounts.split;
-  (computing ? split.compute : uploading ? split.exposed_upload : split.copy_back) += span;
-  if (!uploading && !downloading) return;
-  accounts.copy_time += span;
-  if (computing) accounts.hidden_copy_time += span;
-}
-
-inline void count_idle(DeviceAccounts& accounts, Nanoseconds span, HostActivity activity) {
-  if (activity == HostActivity::Pinning) accounts.split.pinning += span;
-  if (activity == HostActivity::Disk) accounts.split.disk += span;
-}
 
 }  // namespace offsim

@@ -4,9 +4,10 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <vector>
 
-#include "offsim/sim/busy_time.hpp"
+#include "offsim/sim/time_accounts.hpp"
 #include "offsim/sim/tracer.hpp"
 
 namespace offsim {
@@ -16,12 +17,13 @@ namespace offsim {
 // overtakes an earlier one of another stream on their engine, which `overtaken` reports.
 class DirectDevice {
  public:
-  DirectDevice(std::size_t streams, const Machine& machine, Tracer& tracer);
+  DirectDevice(const Program& program, const Machine& machine, Tracer& tracer);
 
   [[nodiscard]] bool overtaken() const { return overtaken_; }
   // Whether a stream that `progress` took to be idle has since got work in the time that it closed.
-  [[nodiscard]] bool settled_too_soon() const { return busy_.counted_too_soon(); }
+  [[nodiscard]] bool settled_too_soon() const { return accounts_.counted_too_soon(); }
 
+  TimeAccounts& accounts() { return accounts_; }
   [[nodiscard]] Nanoseconds now() const { return now_; }
   [[nodiscard]] Mark end_of(StreamId stream) const { return {streams_[stream].end.count()}; }
   [[nodiscard]] bool has_room(StreamId stream) const { return room_in(stream).code <= now_.count(); }
@@ -33,6 +35,7 @@ class DirectDevice {
     ++looks_;
     return mark.code <= now_.count();
   }
+  static std::optional<Nanoseconds> time_of(Mark mark) { return Nanoseconds(mark.code); }
 
   [[gnu::always_inline]] void run(StreamId id, Work work, Nanoseconds duration, SpanId span) {
     Stream& stream = streams_[id];
@@ -40,33 +43,24 @@ class DirectDevice {
     if (work != Work::Kernel) start = take_engine(id, work, start, duration);
     const Nanoseconds end = start + duration;
     append(stream, end);
-    busy_.add(work, start, end);
-    first_start_ = std::min(first_start_, start);
-    last_end_ = std::max(last_end_, end);
+    stream.timed.held_until = end;
+    accounts_.add(work, {start, end});
     if (span.valid()) tracer_.place(span, start, end);
   }
   void run(StreamId id, const TimedWork& work, SpanId span);
   void hold(StreamId id, Mark awaited) {
     Stream& stream = streams_[id];
-    stream.held_until = std::max(stream.held_until, Nanoseconds(awaited.code));
-    append(stream, std::max(stream.end, stream.held_until));
+    stream.timed.held_until = std::max(stream.timed.held_until, Nanoseconds(awaited.code));
+    append(stream, std::max(stream.end, stream.timed.held_until));
   }
   void end_pass();
 
-  void advance(Nanoseconds duration, HostActivity activity) {
-    const Nanoseconds start = now_;
-    now_ += duration;
-    // The host issues nothing meanwhile, and the device is never idle before its last end.
-    if (activity != HostActivity::Other && now_ > last_end_) {
-      count_idle(accounts_, now_ - std::max(start, last_end_), activity);
-    }
-  }
+  void advance(Nanoseconds duration) { now_ += duration; }
   void advance_until(Mark mark) {
     if (!reached(mark)) now_ = Nanoseconds(mark.code);
   }
-  void drain() { advance_until({last_end_.count()}); }
-  // Each host thread has a clock of its own.
-  void set_clock(Nanoseconds time) { now_ = time; }
+  void drain() { advance_until({accounts_.last_end().count()}); }
+  static bool step(Nanoseconds /*limit*/) { return false; }  // there are no events
 
   // For skipping steady passes; call between two passes. With `host_may_lead`, a host that never
   // looks at the device may gain on it from pass to pass, and the passes still count as steady.
@@ -77,26 +71,17 @@ class DirectDevice {
     walk.time(time);
     mark.code = time.count();
   }
-  // Moves the host's clock and the accounts. A StateWalk moves the rest.
-  void skip(const Cycle& cycle);
-
-  // The device must be idle for these. A restart starts the accounts anew, but not the clock.
-  void restart();
-  DeviceAccounts close_accounts();
+  // Moves the host's clock. A StateWalk moves the rest.
+  void skip(Nanoseconds span) { now_ += span; }
 
  private:
-  static constexpr Nanoseconds kNever{std::numeric_limits<std::int64_t>::max()};
-
   struct Stream {
     Nanoseconds end;
     std::vector<Nanoseconds> item_ends;  // of the latest items, in a ring as long as the launch queue
     std::size_t oldest = 0;
     std::int64_t items = 0;
     std::int64_t items_at_checkpoint = 0;
-    // What a TimedWork counts from.
-    Nanoseconds held_until;
-    Nanoseconds timed_start;
-    Nanoseconds timed_end = kNever;
+    TimedPlacement timed;
   };
   // The copy that was issued to it last.
   struct CopyEngine {
@@ -132,16 +117,11 @@ class DirectDevice {
   std::size_t launch_queue_;
   Tracer& tracer_;
   Nanoseconds now_;
-  Nanoseconds origin_;  // of the accounts
-  Nanoseconds first_start_ = kNever;
-  Nanoseconds last_end_;
   std::int64_t looks_ = 0;  // how often the host's course has depended on the device
   std::int64_t looks_at_checkpoint_ = 0;
   bool host_leads_ = false;
   bool overtaken_ = false;
-  bool recorded_ = false;
-  BusyTime busy_;
-  DeviceAccounts accounts_;
+  TimeAccounts accounts_;
 };
 
 }  // namespace offsim

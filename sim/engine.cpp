@@ -3,26 +3,22 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <stdexcept>
+#include <type_traits>
 #include <utility>
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/progress.hpp"
 #include "offsim/sim/cycle_finder.hpp"
+#include "offsim/sim/direct_device.hpp"
 #include "offsim/sim/event_device.hpp"
 #include "offsim/sim/interpreter.hpp"
 
 namespace offsim {
 namespace {
 
-bool has_threads(const Program& program) { return !program.threads.empty() || program.signal_count > 0; }
-bool has_recorded_work(const Program& program) { return !program.timed.empty() || has_threads(program); }
-
 // Takes a Program through its set-up and stages, and keeps the accounts.
 template <class Device>
 class EngineRun {
-  static constexpr bool kDirect = Interpreter<Device>::kDirect;
-
  public:
   EngineRun(const Workload& workload, const Program& program, const Machine& machine, ShortCuts short_cuts)
       : workload_(workload),
@@ -31,6 +27,7 @@ class EngineRun {
         short_cuts_(short_cuts),
         interpreter_(workload, program, machine),
         device_(interpreter_.device()),
+        threads_(interpreter_.threads()),
         tracer_(interpreter_.tracer()) {}
 
   // Stops early once the device runs out of memory. Gives nothing where a short cut proves inexact.
@@ -46,7 +43,8 @@ class EngineRun {
 
  private:
   [[nodiscard]] bool is_exact() const {
-    if constexpr (kDirect) return !device_.overtaken() && !device_.settled_too_soon();
+    if constexpr (std::is_same_v<Device, DirectDevice>)
+      return !device_.overtaken() && !device_.settled_too_soon();
     return true;
   }
 
@@ -59,27 +57,28 @@ class EngineRun {
     timing_.setup_peak_pinned = timing_.peak_pinned = interpreter_.host_memory().take_peak_pinned();
     timing_.peak_allocated = interpreter_.device_memory().take_peak_allocated();
     interpreter_.host_memory().end_setup();
-    device_.restart();
+    device_.accounts().restart(device_.now());
     return true;
   }
 
   bool run_stages(Timeline* timeline) {
     if (timeline) tracer_.start(*timeline, machine_, device_.now());
     interpreter_.sample_memory();
-    interpreter_.threads().start(device_.now());
+    threads_.start(device_.now());
     for (std::size_t stage = 0; stage < program_.stages.size(); ++stage) {
       stage_ = stage;
       if (!run_stage(program_.stages[stage], workload_.stages[stage])) return false;
+      if (stage + 1 == program_.stages.size()) run_other_threads();
       note_stage_peaks();
     }
-    run_other_threads();
     device_.drain();
     if (timeline) tracer_.finish();
     return !interpreter_.out_of_memory();
   }
 
   bool run_stage(const std::vector<Repeat>& repeats, const Stage& stage) {
-    const bool may_skip = short_cuts_.skip_steady && !tracer_.active() && !has_recorded_work(program_);
+    const bool may_skip =
+        short_cuts_.skip_steady && !tracer_.active() && !threads_.in_use() && program_.timed.empty();
     CycleFinder cycles(repeats);
     for (std::size_t done = 0; done < cycles.bodies().size();) {
       check_interrupt();
@@ -89,6 +88,7 @@ class EngineRun {
       if (!run_body(body)) return false;
       if (tracer_.active()) tracer_.close(device_.now());
       device_.end_pass();
+      device_.accounts().settle(device_.now());
       if (may_skip && cycles.wants_checkpoint(done, body.ops.size()))
         done += skip_steady_passes(cycles, done);
     }
@@ -105,17 +105,17 @@ class EngineRun {
     StateWalk shift =
         StateWalk::shifting(cycle->from.floor, (cycle->to.floor - cycle->from.floor) * cycle->turns);
     interpreter_.walk(shift);
-    device_.skip(*cycle);
+    device_.skip((cycle->to.host - cycle->from.host) * cycle->turns);
+    device_.accounts().skip(*cycle);
     if (short_cuts_.skipped_passes) *short_cuts_.skipped_passes += cycle->skipped_passes();
     return cycle->skipped_passes();
   }
 
   bool run_body(const Body& body) {
-    if (has_threads(program_)) {
+    if (threads_.in_use()) {
       for (const Op& op : body.ops) {
-        interpreter_.threads().queue({Threads::kMain, device_.now()}, op);
+        take_turn(body, op);
         run_other_threads();
-        interpreter_.run(body, &op, &op + 1);
         if (interpreter_.out_of_memory()) break;
       }
     } else {
@@ -124,23 +124,22 @@ class EngineRun {
     return !interpreter_.out_of_memory() && is_exact();
   }
 
+  void take_turn(const Body& body, const Op& op) {
+    interpreter_.run(body, &op, &op + 1);
+    threads_.yield(device_.now());
+  }
+
   // Until it is the main thread's turn, or all have ended.
   void run_other_threads() {
-    if constexpr (kDirect) {
-      Threads& threads = interpreter_.threads();
-      const Nanoseconds latest = device_.now();
-      while (const auto turn = threads.next_turn()) {
-        device_.set_clock(turn->clock);
-        tracer_.switch_to(turn->thread);
-        if (turn->thread == Threads::kMain) return;
-        const Op* op = threads.next_op(turn->thread);
-        interpreter_.run(program_.threads[turn->thread - 1], op, op + 1);
-        threads.step(turn->thread);
-        if (const Op* next = threads.next_op(turn->thread))
-          threads.queue({turn->thread, device_.now()}, *next);
-        others_end_ = std::max(others_end_, device_.now());
-      }
-      device_.set_clock(std::max(latest, others_end_));
+    while (!interpreter_.out_of_memory()) {
+      const std::optional<std::size_t> thread = threads_.next_turn(device_);
+      if (!thread) return;
+      tracer_.switch_to(*thread);
+      interpreter_.host().resume();
+      if (*thread == Threads::kMain) return;
+      const Body& body = program_.threads[*thread - 1];
+      std::size_t& position = threads_.current().position;
+      if (position < body.ops.size()) take_turn(body, body.ops[position++]);
     }
   }
 
@@ -156,21 +155,9 @@ class EngineRun {
   }
 
   void close_accounts() {
-    DeviceAccounts accounts = device_.close_accounts();
-    timing_.total = device_.now() - timing_.setup;
-    TimeSplit& split = timing_.split = accounts.split;
-    split.host_overhead =
-        timing_.total - split.compute - split.exposed_upload - split.copy_back - split.pinning - split.disk;
-    timing_.copy_time = accounts.copy_time;
-    timing_.hidden_copy_time = accounts.hidden_copy_time;
-    timing_.first_device_start = accounts.first_start;
-    timing_.last_device_end = accounts.last_end;
+    device_.accounts().close(device_.now(), timing_);
     timing_.peak_deferred = interpreter_.device_memory().peak_deferred();
     timing_.end_allocated = interpreter_.device_memory().allocated();
-    timing_.passes = std::move(accounts.pass_ends);
-    if (!timing_.passes.empty()) timing_.passes.back() = timing_.total;
-    Nanoseconds start;
-    for (Nanoseconds& pass : timing_.passes) pass -= std::exchange(start, pass);
   }
 
   const Workload& workload_;
@@ -179,8 +166,8 @@ class EngineRun {
   ShortCuts short_cuts_;
   Interpreter<Device> interpreter_;
   Device& device_;
+  Threads& threads_;
   Tracer& tracer_;
-  Nanoseconds others_end_;
   std::optional<std::size_t> stage_;  // none: the set-up
   Timing timing_;
 };
@@ -189,16 +176,16 @@ class EngineRun {
 Timing run_exactly(const Workload& workload, const Program& program, const Machine& machine,
                    ShortCuts short_cuts, Timeline* timeline) {
   if (short_cuts.skipped_passes) *short_cuts.skipped_passes = 0;
-  // Recorded work takes no engine, so nothing in it can be overtaken.
-  if (!short_cuts.direct_device && !has_recorded_work(program)) {
+  if (short_cuts.stayed_direct) *short_cuts.stayed_direct = short_cuts.direct_device;
+  if (!short_cuts.direct_device)
     return EngineRun<EventDevice>(workload, program, machine, short_cuts).run(timeline).value();
-  }
   EngineRun<DirectDevice> direct(workload, program, machine, short_cuts);
   if (auto timing = direct.run(timeline)) return std::move(*timing);
-  if (has_recorded_work(program))
-    throw std::logic_error("a recorded program has copies that compete for an engine");
-  (short_cuts.host_may_lead && !direct.device().overtaken() ? short_cuts.host_may_lead
-                                                            : short_cuts.direct_device) = false;
+  if (short_cuts.host_may_lead && !direct.device().overtaken()) {
+    short_cuts.host_may_lead = false;
+  } else {
+    short_cuts.direct_device = false;
+  }
   return run_exactly(workload, program, machine, short_cuts, timeline);
 }
 

@@ -12,6 +12,7 @@ struct ShortCuts {
   bool skip_steady = true;                // do not run passes that can only repeat earlier ones
   bool host_may_lead = true;              // even while the host gains on the device without end
   std::size_t* skipped_passes = nullptr;  // if given, is told how many were skipped
+  bool* stayed_direct = nullptr;          // if given, is told whether the direct device gave the result
 };
 
 // A timeline takes about 200 bytes for each operation while it is written.

@@ -6,11 +6,13 @@
 
 namespace offsim {
 
-EventDevice::EventDevice(std::size_t streams, const Machine& machine, Tracer& tracer)
-    : streams_(streams),
+EventDevice::EventDevice(const Program& program, const Machine& machine, Tracer& tracer)
+    : streams_(program.streams.size()),
+      keeps_ends_(!program.timed.empty() || has_threads(program)),
       one_copy_engine_(machine.copy_engines < 2),
       launch_queue_(machine.launch_queue),
-      tracer_(tracer) {}
+      tracer_(tracer),
+      accounts_(program) {}
 
 Mark EventDevice::room_in(StreamId stream) const {
   const std::int64_t position = streams_[stream].issued + 1 - launch_queue_;
@@ -19,6 +21,11 @@ Mark EventDevice::room_in(StreamId stream) const {
 
 void EventDevice::run(StreamId stream, Work work, Nanoseconds duration, SpanId span) {
   enqueue(stream, {.work = work, .span = span, .duration = duration});
+}
+
+void EventDevice::run(StreamId stream, const TimedWork& work, SpanId span) {
+  streams_[stream].timed_work.emplace(&work, now_);
+  enqueue(stream, {.step = Step::RunTimed, .span = span});
 }
 
 void EventDevice::hold(StreamId stream, Mark awaited) {
@@ -32,23 +39,28 @@ void EventDevice::enqueue(StreamId id, const Item& item) {
   stream.queue.push_back(item);
   ++stream.issued;
   if (stream.queue.size() > 1) return;
-  stream.ready_since = now_;
+  stream.ready_since = std::max(now_, stream.ends.back());
   start_ready_work();
   finish_until(now_);
 }
 
-void EventDevice::advance(Nanoseconds duration, HostActivity activity) {
+void EventDevice::advance(Nanoseconds duration) {
   const Nanoseconds end = now_ + duration;
   finish_until(end);
-  move_clock(end, activity);
+  now_ = end;
 }
 
 void EventDevice::advance_until(Mark mark) {
   while (!reached(mark)) {
-    const Engine* engine = next_to_finish();
-    if (!engine) throw std::logic_error("a stream waits for a mark that was never issued");
-    finish_until(engine->until);
+    if (!step(kNever)) throw std::logic_error("a stream waits for a mark that was never issued");
   }
+}
+
+bool EventDevice::step(Nanoseconds limit) {
+  const Nanoseconds time = next_event();
+  if (time == kNever || time > limit) return false;
+  finish_until(time);
+  return true;
 }
 
 void EventDevice::drain() {
@@ -71,35 +83,17 @@ void EventDevice::walk(StateWalk& walk) {
     walk.value(engine.serving.index);
     if (engine.serving.valid()) walk.time(engine.until);
   }
-  Nanoseconds last_end = origin_ + accounts_.last_end;
-  walk.time(last_end);
-  accounts_.last_end = last_end - origin_;
 }
 
 // Skipped items are not counted, so a mark stays as it is.
 void EventDevice::walk(StateWalk& walk, Mark mark) const {
   const StreamId stream = stream_of(mark);
-  walk.value(reached(mark) ? -1 : mark_at(stream, position_of(mark) - streams_[stream].finished).code);
+  walk.value(reached(mark) ? -1 : mark_at(stream, position_of(mark) - streams_[stream].popped).code);
 }
 
-void EventDevice::skip(const Cycle& cycle) {
-  const Nanoseconds span = (cycle.to.host - cycle.from.host) * cycle.turns;
+void EventDevice::skip(Nanoseconds span) {
   now_ += span;
   for (Stream& stream : streams_) stream.ready_since += span;
-  repeat_accounts(accounts_, cycle);
-}
-
-void EventDevice::restart() {
-  origin_ = now_;
-  started_ = false;
-  accounts_ = {};
-}
-
-// The host acts only after all that the device does in the same nanosecond.
-void EventDevice::finish_until(Nanoseconds time) {
-  for (Engine* engine = next_to_finish(); engine && engine->until <= time; engine = next_to_finish()) {
-    finish(*engine);
-  }
 }
 
 EventDevice::Engine& EventDevice::engine_for(Work work) {
@@ -107,77 +101,88 @@ EventDevice::Engine& EventDevice::engine_for(Work work) {
   return engines_[work == Work::Upload || one_copy_engine_ ? 1 : 2];
 }
 
-EventDevice::Engine* EventDevice::next_to_finish() {
-  Engine* first = nullptr;
-  for (Engine& engine : engines_) {
-    if (engine.serving.valid() && (!first || engine.until < first->until)) first = &engine;
+Nanoseconds EventDevice::next_event() const {
+  const Nanoseconds first = std::min(engines_[0].until, std::min(engines_[1].until, engines_[2].until));
+  return timed_ends_.empty() ? first : std::min(first, timed_ends_.top());
+}
+
+// The host acts only after all that the device does in the same nanosecond.
+void EventDevice::finish_until(Nanoseconds time) {
+  for (Nanoseconds next = next_event(); next <= time; next = next_event()) {
+    now_ = next;
+    if (const auto engine = std::ranges::find(engines_, now_, &Engine::until); engine != engines_.end()) {
+      Stream& stream = streams_[std::exchange(*engine, {}).serving];
+      stream.timed.held_until = now_;
+      pop(stream, now_);
+    } else {
+      timed_ends_.pop();
+    }
+    start_ready_work();
   }
-  return first;
 }
 
-void EventDevice::finish(Engine& engine) {
-  move_clock(engine.until, HostActivity::Other);
-  accounts_.last_end = now_ - origin_;
-  pop(streams_[engine.serving]);
-  engine.serving = {};
-  start_ready_work();
-}
-
-void EventDevice::pop(Stream& stream) {
+void EventDevice::pop(Stream& stream, Nanoseconds end) {
   stream.queue.pop_front();
-  ++stream.finished;
+  ++stream.popped;
   stream.running = false;
   stream.ready_since = now_;
+  if (!keeps_ends_) return;
+  end = std::max(end, stream.ends.back());
+  stream.ends.push_back(end);
+  stream.ready_since = std::max(now_, end);
 }
 
-// Holds and the ends of passes take no time, and passing one can release a hold in another stream.
-void EventDevice::pass_instant_items() {
-  for (bool progress = true; progress;) {
-    progress = false;
-    for (Stream& stream : streams_) {
-      while (!stream.queue.empty()) {
-        const Item& item = stream.queue.front();
-        if (item.step == Step::EndPass) {
-          accounts_.pass_ends.push_back(now_ - origin_);
-        } else if (item.step != Step::Hold || !reached(item.awaited)) {
-          break;
-        }
-        pop(stream);
-        progress = true;
-      }
-    }
+// Takes the first item off the queue if it needs no engine, and nothing holds it.
+bool EventDevice::pass_instant_item(Stream& stream) {
+  if (stream.queue.empty()) return false;
+  const Item& item = stream.queue.front();
+  if (item.step == Step::Run || (item.step == Step::Hold && !reached(item.awaited))) return false;
+  Nanoseconds end;
+  if (item.step == Step::EndPass) {
+    accounts_.end_pass(std::max(now_, stream.ends.back()));
+  } else if (item.step == Step::RunTimed) {
+    end = place_timed(stream, item.span);
+  } else if (keeps_ends_) {
+    end = stream.timed.held_until = std::max(stream.timed.held_until, end_at(item.awaited));
   }
+  pop(stream, end);
+  return true;
+}
+
+// Returns its end.
+Nanoseconds EventDevice::place_timed(Stream& stream, SpanId span) {
+  const auto [work, issued] = stream.timed_work.front();
+  stream.timed_work.pop();
+  const TimeRange range = stream.timed.place(*work, issued, accounts_.origin());
+  if (range.end > now_) timed_ends_.push(range.end);
+  accounts_.add(work->kind, range);
+  if (span.valid()) tracer_.place(span, range.start, range.end);
+  return range.end;
 }
 
 void EventDevice::start_ready_work() {
-  pass_instant_items();
+  // Passing an item can release a hold in another stream.
+  for (bool progress = true; progress;) {
+    progress = false;
+    for (Stream& stream : streams_) {
+      while (!stream.running && pass_instant_item(stream)) progress = true;
+    }
+  }
   for (;;) {
     Stream* longest = nullptr;
     for (Stream& stream : streams_) {
-      if (stream.running || stream.queue.empty()) continue;
+      if (stream.running || stream.queue.empty() || stream.ready_since > now_) continue;
       const Item& next = stream.queue.front();
       if (next.step == Step::Hold || engine_for(next.work).serving.valid()) continue;
       if (!longest || stream.ready_since < longest->ready_since) longest = &stream;
     }
     if (!longest) return;
     const Item& item = longest->queue.front();
-    const StreamId id(longest - streams_.data());
+    const Nanoseconds end = now_ + item.duration;
     longest->running = true;
-    engine_for(item.work) = {id, item.work, now_ + item.duration};
-    if (!std::exchange(started_, true)) accounts_.first_start = now_ - origin_;
-    if (item.span.valid()) tracer_.place(item.span, now_, now_ + item.duration);
-  }
-}
-
-void EventDevice::move_clock(Nanoseconds time, HostActivity activity) {
-  const Nanoseconds span = time - std::exchange(now_, time);
-  const bool computing = engines_[0].serving.valid();
-  const bool copying = engines_[1].serving.valid() || engines_[2].serving.valid();
-  const bool uploading = engines_[1].serving.valid() && engines_[1].work == Work::Upload;
-  if (computing || copying) {
-    count_busy(accounts_, span, computing, uploading, copying && !uploading);
-  } else {
-    count_idle(accounts_, span, activity);
+    engine_for(item.work) = {StreamId(longest - streams_.data()), end};
+    accounts_.add(item.work, {now_, end});
+    if (item.span.valid()) tracer_.place(item.span, now_, end);
   }
 }
 

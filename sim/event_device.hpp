@@ -3,51 +3,57 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <functional>
+#include <optional>
+#include <queue>
+#include <utility>
 #include <vector>
 
-#include "offsim/sim/device_work.hpp"
+#include "offsim/sim/time_accounts.hpp"
 #include "offsim/sim/tracer.hpp"
 
 namespace offsim {
 
 // The general model of the GPU, which moves from event to event. Streams run their items in order.
 // Kernels take the one compute engine and copies the engine of their direction, which serves the
-// stream that has waited longest.
+// stream that has waited longest. Timed work takes no engine, and gets its times once it heads its stream.
 class EventDevice {
  public:
-  EventDevice(std::size_t streams, const Machine& machine, Tracer& tracer);
+  EventDevice(const Program& program, const Machine& machine, Tracer& tracer);
 
+  TimeAccounts& accounts() { return accounts_; }
   [[nodiscard]] Nanoseconds now() const { return now_; }
   [[nodiscard]] Mark end_of(StreamId stream) const { return mark_at(stream, streams_[stream].issued); }
   [[nodiscard]] bool has_room(StreamId stream) const { return reached(room_in(stream)); }
   // Once it is reached, the stream's launch queue has room for another item.
   [[nodiscard]] Mark room_in(StreamId stream) const;
   [[nodiscard]] bool reached(Mark mark) const {
-    return streams_[stream_of(mark)].finished >= position_of(mark);
+    return has_left_queue(mark) && (!keeps_ends_ || end_at(mark) <= now_);
+  }
+  // None while that is not known. Only for programs with threads or timed work.
+  [[nodiscard]] std::optional<Nanoseconds> time_of(Mark mark) const {
+    return has_left_queue(mark) ? std::optional(end_at(mark)) : std::nullopt;
   }
 
   void run(StreamId stream, Work work, Nanoseconds duration, SpanId span);
+  void run(StreamId stream, const TimedWork& work, SpanId span);
   void hold(StreamId stream, Mark awaited);
   void end_pass();
 
-  void advance(Nanoseconds duration, HostActivity activity);
+  void advance(Nanoseconds duration);
   void advance_until(Mark mark);
   void drain();
+  // Moves on to the next event, if there is one by `limit`.
+  bool step(Nanoseconds limit);
 
   // For skipping steady passes, as in DirectDevice. Here the host's lead is work in the queues.
-  [[nodiscard]] RunProgress progress(bool /*host_may_lead*/) const {
-    return {now_, now_, accounts_.split, accounts_.copy_time, accounts_.hidden_copy_time};
-  }
+  RunProgress progress(bool /*host_may_lead*/) { return accounts_.progress(now_, now_); }
   void walk(StateWalk& walk);
   void walk(StateWalk& walk, Mark mark) const;
-  void skip(const Cycle& cycle);
-
-  // The device must be idle for these. A restart starts the accounts anew, but not the clock.
-  void restart();
-  DeviceAccounts close_accounts() { return std::move(accounts_); }
+  void skip(Nanoseconds span);
 
  private:
-  enum class Step : std::uint8_t { Run, Hold, EndPass };
+  enum class Step : std::uint8_t { Run, RunTimed, Hold, EndPass };
   struct Item {
     Step step = Step::Run;
     Work work = Work::Kernel;
@@ -58,14 +64,17 @@ class EventDevice {
   struct Stream {
     std::deque<Item> queue;  // a running item stays at the front
     std::int64_t issued = 0;
-    std::int64_t finished = 0;
+    std::int64_t popped = 0;  // timed work leaves the queue before it ends
     Nanoseconds ready_since;
     bool running = false;
+    std::vector<Nanoseconds> ends{Nanoseconds()};  // by position, when the stream has run that far
+    std::queue<std::pair<const TimedWork*, Nanoseconds>>
+        timed_work;  // in the queue, and when each was issued
+    TimedPlacement timed;
   };
   struct Engine {
     StreamId serving;
-    Work work = Work::Kernel;
-    Nanoseconds until;
+    Nanoseconds until = kNever;
   };
 
   static constexpr int kPositionBits = 42;
@@ -75,25 +84,31 @@ class EventDevice {
   static StreamId stream_of(Mark mark) { return StreamId(mark.code >> kPositionBits); }
   static std::int64_t position_of(Mark mark) { return mark.code & ((std::int64_t{1} << kPositionBits) - 1); }
 
+  [[nodiscard]] bool has_left_queue(Mark mark) const {
+    return streams_[stream_of(mark)].popped >= position_of(mark);
+  }
+  [[nodiscard]] Nanoseconds end_at(Mark mark) const {
+    return streams_[stream_of(mark)].ends[position_of(mark)];
+  }
+
   void enqueue(StreamId id, const Item& item);
   Engine& engine_for(Work work);
-  Engine* next_to_finish();
-  void finish(Engine& engine);
+  [[nodiscard]] Nanoseconds next_event() const;
   void finish_until(Nanoseconds time);
-  void pop(Stream& stream);
-  void pass_instant_items();
+  void pop(Stream& stream, Nanoseconds end);
+  bool pass_instant_item(Stream& stream);
+  Nanoseconds place_timed(Stream& stream, SpanId span);
   void start_ready_work();
-  void move_clock(Nanoseconds time, HostActivity activity);
 
   Table<StreamId, Stream> streams_;
-  std::array<Engine, 3> engines_;  // by Work
+  std::array<Engine, 3> engines_;                                                          // by Work
+  std::priority_queue<Nanoseconds, std::vector<Nanoseconds>, std::greater<>> timed_ends_;  // still to come
+  bool keeps_ends_;  // which takes memory for every item
   bool one_copy_engine_;
   std::int64_t launch_queue_;
   Tracer& tracer_;
   Nanoseconds now_;
-  Nanoseconds origin_;  // of the accounts
-  bool started_ = false;
-  DeviceAccounts accounts_;
+  TimeAccounts accounts_;
 };
 
 }  // namespace offsim

@@ -51,8 +51,8 @@ void HostMemory<Device>::free(BufferId id) {
   if (buffer.place == Place::Pageable) {
     pageable_ -= state.counted;
     if (!state.untouched) {
-      host_.work(SpanKind::HostWork, "free host memory",
-                 seconds_at(machine_.host_free_rate, state.counted.real()), state.counted);
+      work(SpanKind::HostWork, "free host memory", seconds_at(machine_.host_free_rate, state.counted.real()),
+           state.counted);
     }
   } else if (is_cached(buffer)) {
     free_pinned_[pinned_size(buffer)].push_back(state.last_use);
@@ -70,18 +70,18 @@ void HostMemory<Device>::copy(const op::HostCopy& copy) {
   const Bytes bytes = part.bytes;
   if (to.place == Place::Disk) {
     files_.access(part);
-    host_.work(SpanKind::Disk, "write file", seconds_at(machine_.disk_write_rate, bytes.real()), bytes);
+    work(SpanKind::Disk, "write file", seconds_at(machine_.disk_write_rate, bytes.real()), bytes);
   } else if (from.place == Place::Disk) {
     const Bytes missed = files_.access(part);
     // safetensors maps a file, so cached pages cost nothing unless they must go to pinned memory.
     const Bytes copied = to.place == Place::Pageable ? Bytes() : bytes - missed;
-    host_.work(SpanKind::Disk, missed > Bytes(0) ? "read file" : "read cached file",
-               seconds_at(machine_.disk_read_rate, missed.real()) +
-                   seconds_at(machine_.host_copy_rate, copied.real()),
-               bytes);
+    work(SpanKind::Disk, missed > Bytes(0) ? "read file" : "read cached file",
+         seconds_at(machine_.disk_read_rate, missed.real()) +
+             seconds_at(machine_.host_copy_rate, copied.real()),
+         bytes);
   } else {
-    host_.work(to.place == Place::Pageable ? SpanKind::HostWork : SpanKind::Pin, "copy in host memory",
-               seconds_at(machine_.host_copy_rate, bytes.real()) + first_touch(copy.to), bytes);
+    work(to.place == Place::Pageable ? SpanKind::HostWork : SpanKind::Pin, "copy in host memory",
+         seconds_at(machine_.host_copy_rate, bytes.real()) + first_touch(copy.to), bytes);
   }
 }
 
@@ -110,6 +110,11 @@ void HostMemory<Device>::walk(StateWalk& walk) {
   walk.value(pageable_.count());
   walk.value(pinned_.count());
   files_.walk(walk);
+}
+
+template <class Device>
+void HostMemory<Device>::work(SpanKind kind, std::string_view name, double seconds, Bytes bytes) {
+  host_.work_unlocked(kind, name, from_seconds(seconds), bytes);
 }
 
 template <class Device>
@@ -148,7 +153,7 @@ void HostMemory<Device>::allocate_pinned(const Buffer& buffer) {
     }
   }
   pinned_ += size;
-  host_.work(SpanKind::Pin, "cudaHostAlloc", seconds_at(machine_.pin_rate, size.real()), size);
+  work(SpanKind::Pin, "cudaHostAlloc", seconds_at(machine_.pin_rate, size.real()), size);
 }
 
 template class HostMemory<DirectDevice>;

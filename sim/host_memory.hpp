@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <string_view>
 #include <utility>
 
 #include "offsim/sim/file_cache.hpp"
@@ -43,6 +44,7 @@ class HostMemory {
   [[nodiscard]] bool is_cached(const Buffer& buffer) const;
   [[nodiscard]] Bytes pinned_size(const Buffer& buffer) const;
   void allocate_pinned(const Buffer& buffer);
+  void work(SpanKind kind, std::string_view name, double seconds, Bytes bytes);
   void note_level();
 
   const Program& program_;

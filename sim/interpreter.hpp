@@ -1,13 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <string_view>
-#include <type_traits>
 #include <variant>
 
 #include "offsim/schedules/visit_op.hpp"
 #include "offsim/sim/device_memory.hpp"
-#include "offsim/sim/direct_device.hpp"
 #include "offsim/sim/host_memory.hpp"
 #include "offsim/sim/threads.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
@@ -18,18 +15,16 @@ namespace offsim {
 template <class Device>
 class Interpreter {
  public:
-  static constexpr bool kDirect = std::is_same_v<Device, DirectDevice>;
-
   Interpreter(const Workload& workload, const Program& program, const Machine& machine)
       : workload_(workload),
         program_(program),
         machine_(machine),
         tracer_(workload, program),
-        device_(program.streams.size(), machine, tracer_),
-        host_(device_, tracer_),
+        device_(program, machine, tracer_),
+        threads_(program),
+        host_(machine, device_, threads_, tracer_),
         device_memory_(program, machine, host_),
         host_memory_(workload, program, machine, host_),
-        threads_(program),
         events_(program.event_count),
         copy_costs_(program.buffers.size()),
         launch_cost_(from_seconds(machine.launch_cost.value)),
@@ -45,6 +40,7 @@ class Interpreter {
   Device& device() { return device_; }
   DeviceMemory<Device>& device_memory() { return device_memory_; }
   HostMemory<Device>& host_memory() { return host_memory_; }
+  HostThread<Device>& host() { return host_; }
   Threads& threads() { return threads_; }
   [[nodiscard]] bool out_of_memory() const { return out_of_memory_; }
 
@@ -65,6 +61,7 @@ class Interpreter {
 
   void walk(StateWalk& walk) {
     device_.walk(walk);
+    device_.accounts().walk(walk);
     for (Mark& event : events_) device_.walk(walk, event);
     device_memory_.walk(walk);
     host_memory_.walk(walk);
@@ -98,7 +95,11 @@ class Interpreter {
   }
   void operator()(const op::Free& free) {
     if (program_.buffers[free.buffer].inside.valid()) return;
-    on_device(free.buffer) ? device_memory_.free(free.buffer) : host_memory_.free(free.buffer);
+    if (on_device(free.buffer)) {
+      device_memory_.free(free.buffer);
+    } else {
+      host_memory_.free(free.buffer);
+    }
     sample_memory();
   }
   void operator()(const op::RecordStream& record) {
@@ -124,7 +125,7 @@ class Interpreter {
     if (copy.blocking) {
       synchronize(done, "blocking copy");
     } else if (cost.pageable) {
-      host_.wait(done, "pageable copy");
+      host_.wait_unlocked({.mark = done, .reason = "pageable copy"});
     }
   }
   void operator()(const op::HostCopy& copy) { host_memory_.copy(copy); }
@@ -166,35 +167,28 @@ class Interpreter {
   }
 
   void operator()(const op::HostWork& work) {
-    host_.work(SpanKind::HostWork, "offload hook",
-               work.hooks * machine_.hook_cost.value + work.tensors * machine_.hook_tensor_cost.value +
-                   work.parameters * machine_.parameter_cost.value);
+    host_.work("offload hook", work.hooks * machine_.hook_cost.value +
+                                   work.tensors * machine_.hook_tensor_cost.value +
+                                   work.parameters * machine_.parameter_cost.value);
   }
 
   void operator()(const op::Issue& issue) {
-    if constexpr (kDirect) {
-      device_.run(issue.stream, program_.timed[issue.work],
-                  tracer_.active() ? tracer_.add(issue, {device_.now(), device_.now()}) : SpanId());
-    }
+    device_.run(issue.stream, program_.timed[issue.work],
+                tracer_.active() ? tracer_.add(issue, {device_.now(), device_.now()}) : SpanId());
   }
   void operator()(const op::Delay& delay) {
-    const Nanoseconds start = device_.now();
-    host_.call(delay.duration);
-    if (delay.label.valid())
-      tracer_.host_span(delay.kind, program_.labels[delay.label], start, device_.now(), {});
+    if (delay.label.valid()) {
+      host_.work_unlocked(delay.kind, program_.labels[delay.label], delay.duration);
+    } else {
+      host_.sleep(delay.duration);
+    }
   }
   void operator()(const op::Signal& signal) { threads_.raise(signal.signal, device_.now()); }
   void operator()(const op::HostWaitSignal& wait) {
-    const Nanoseconds start = device_.now();
-    host_.call(std::max(start, threads_.raised_at(wait.signal)) - start);
-    tracer_.host_span(SpanKind::Wait, "wait for another thread", start, device_.now(), {});
+    host_.wait_unlocked({.signal = wait.signal, .reason = "wait for another thread"});
   }
 
  private:
-  // A short wait cools the host less: 32 us after 0.2 ms and 75 us after 1 ms
-  // (tests/data/h200/torch_costs.json).
-  static constexpr double kWakeShareOfWait = 0.1;
-
   struct KernelCost {
     Nanoseconds time;
     Bytes workspace;
@@ -228,10 +222,7 @@ class Interpreter {
   }
 
   void synchronize(Mark mark, std::string_view reason) {
-    const Nanoseconds start = device_.now();
-    host_.wait(mark, reason);
-    const double cooling = kWakeShareOfWait * to_seconds(device_.now() - start);
-    host_.call(from_seconds(machine_.sync_cost.value + std::min(cooling, machine_.wake_cost.value)));
+    host_.wait_unlocked({.mark = mark, .reason = reason, .synchronizes = true});
   }
 
   void wait_for_room(StreamId stream) {
@@ -243,10 +234,10 @@ class Interpreter {
   const Machine& machine_;
   Tracer tracer_;
   Device device_;
+  Threads threads_;
   HostThread<Device> host_;
   DeviceMemory<Device> device_memory_;
   HostMemory<Device> host_memory_;
-  Threads threads_;
   const Body* body_ = nullptr;
   Table<EventId, Mark> events_;
   Table<BufferId, CopyCost> copy_costs_;  // of the last copy into each

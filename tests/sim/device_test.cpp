@@ -7,9 +7,9 @@ using namespace offsim;
 TEST_CASE("the two directions overlap only with two copy engines") {
   const auto [engines, total] = GENERATE(table<int, int>({{2, 7}, {1, 12}}));
   const Workload workload;
-  const Program program;
+  const Program program{.streams = {"compute", "first", "second"}};
   Tracer tracer(workload, program);
-  EventDevice device(3, {.copy_engines = engines}, tracer);
+  EventDevice device(program, {.copy_engines = engines}, tracer);
   device.run(StreamId(1), Work::Upload, Nanoseconds(5), {});
   device.run(StreamId(2), Work::Download, Nanoseconds(7), {});
   device.drain();
@@ -18,9 +18,9 @@ TEST_CASE("the two directions overlap only with two copy engines") {
 
 TEST_CASE("a copy that waits for an event does not hold up a later one on another stream") {
   const Workload workload;
-  const Program program;
+  const Program program{.streams = {"compute", "first", "second"}};
   Tracer tracer(workload, program);
-  EventDevice device(3, {}, tracer);
+  EventDevice device(program, {}, tracer);
   device.run(kComputeStream, Work::Kernel, Nanoseconds(10), {});
   device.hold(StreamId(1), device.end_of(kComputeStream));
   device.run(StreamId(1), Work::Upload, Nanoseconds(5), {});
