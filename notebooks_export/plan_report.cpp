@@ -9,7 +9,7 @@
 #include "offsim/notebooks_export/result_text.hpp"
 #include "offsim/notebooks_export/text_table.hpp"
 #include "offsim/schedules/options.hpp"
-#include "offsim/schedules/plan/lane.hpp"
+#include "offsim/schedules/plan/component_layout.hpp"
 
 namespace offsim {
 namespace {

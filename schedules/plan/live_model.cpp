@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "offsim/schedules/module_tree.hpp"
-#include "offsim/schedules/plan/lane.hpp"
+#include "offsim/schedules/plan/component_layout.hpp"
 
 namespace offsim {
 namespace {

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "offsim/schedules/lower.hpp"
-#include "offsim/schedules/plan/lane.hpp"
+#include "offsim/schedules/plan/component_layout.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/varying.hpp"
 
@@ -29,11 +29,11 @@ struct Slot {
   EventId arrived;
 };
 
-// A lane, and what changes while it runs.
+// A component's layout, and what changes while it runs.
 struct Track {
   const ComponentPlan* plan = nullptr;
   std::string name;
-  Lane lane;
+  ComponentLayout layout;
   Ring ring;
   std::vector<Storage> packed;  // each group in RAM; null on disk
   std::vector<KeptState> kept;
@@ -79,9 +79,9 @@ class Runner {
 
   void begin_pass(const PassStart& start) {
     Track& track = tracks_[stage_->component];
-    now_ = {&track, &track.lane.passes.at(start.pass)};
+    now_ = {&track, &track.layout.passes.at(start.pass)};
     last_pass_ = !start.next.valid();
-    next_ = last_pass_ ? first_of_next_stage() : Turn{&track, &track.lane.passes.at(start.next)};
+    next_ = last_pass_ ? first_of_next_stage() : Turn{&track, &track.layout.passes.at(start.next)};
     marker_ = 0;
     needed_ = 0;
   }
@@ -145,7 +145,7 @@ class Runner {
   void upload_residents() {
     std::vector<TensorId> tensors;
     for (const Track& track : tracks_)
-      tensors.insert(tensors.end(), track.lane.resident.begin(), track.lane.resident.end());
+      tensors.insert(tensors.end(), track.layout.resident.begin(), track.layout.resident.end());
     Bytes size;
     for (const TensorId tensor : tensors) size += slot_size(workload_.tensors[tensor].bytes);
     const BufferId arena = declare_arena("resident weights", size);
@@ -163,12 +163,12 @@ class Runner {
   }
 
   void pack(Track& track) {
-    track.kept.assign(track.lane.groups.size(), KeptState::Away);
-    track.arena = declare_arena("buffer of " + track.name, track.lane.arena);
+    track.kept.assign(track.layout.groups.size(), KeptState::Away);
+    track.arena = declare_arena("buffer of " + track.name, track.layout.arena);
     if (const Bytes bytes = track.plan->activations; bytes > Bytes(0))
       track.activations =
           builder_.declare({.name = "room for the activations of " + track.name, .bytes = bytes});
-    for (const WeightGroup& group : track.lane.groups) {
+    for (const WeightGroup& group : track.layout.groups) {
       if (group.home != Home::Pinned && plan_.staging && !staged_[0].valid()) {
         for (EventId& event : staged_) builder_.emit(op::RecordEvent{event = builder_.new_event(), copy_});
       }
@@ -200,7 +200,7 @@ class Runner {
     const Stage& next = *(stage_ + 1);
     Track& track = tracks_[next.component];
     if (!track.plan->early || next.component == stage_->component) return {};
-    return {&track, &track.lane.passes.at(next.passes.front())};
+    return {&track, &track.layout.passes.at(next.passes.front())};
   }
 
   void open(Track& track) {
@@ -214,10 +214,10 @@ class Runner {
   }
 
   const Slot& slot_of(Track& track, const Use& use) {
-    const Bytes offset = use.kept ? track.lane.kept_offsets[use.group] : use.offset;
+    const Bytes offset = use.kept ? track.layout.kept_offsets[use.group] : use.offset;
     Slot& slot = track.slots[{use.group, use.occurrence, offset}];
     if (!slot.memory)
-      slot = {declare(track.lane.groups[use.group].tensors, track.arena, offset), builder_.new_event()};
+      slot = {declare(track.layout.groups[use.group].tensors, track.arena, offset), builder_.new_event()};
     return slot;
   }
 
@@ -252,7 +252,7 @@ class Runner {
       track.ring.take(use);
     }
 
-    const WeightGroup& group = track.lane.groups[use.group];
+    const WeightGroup& group = track.layout.groups[use.group];
     const bool staged = group.home != Home::Pinned && plan_.staging;
     if (staged) builder_.emit(op::HostWaitEvent{staged_[staging_turn_]});  // so two blocks are enough
     Storage source = track.packed[use.group];
@@ -278,7 +278,7 @@ class Runner {
     }
     if (!std::exchange(hooked, true)) builder_.work({.hooks = 1});
     const Slot& slot = slot_of(track, use);
-    point(track.lane.groups[use.group].tensors, slot.memory);
+    point(track.layout.groups[use.group].tensors, slot.memory);
     builder_.emit(op::StreamWait{kComputeStream, slot.arrived});
   }
 
@@ -293,7 +293,7 @@ class Runner {
   }
 
   void drop(Track& track, std::int32_t group, const Slot& slot) {
-    point(track.lane.groups[group].tensors, nullptr);
+    point(track.layout.groups[group].tensors, nullptr);
     builder_.emit(op::Free{slot.memory->buffer});
     must_wait_ = true;
   }

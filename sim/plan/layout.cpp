@@ -114,7 +114,11 @@ std::optional<Grouping> group_items(const Profile& profile, const Layout& layout
   Bytes moving;
   for (std::size_t index = 0; index < keeps.size(); ++index) {
     const Item& item = profile.items[index];
-    (layout.items[index].keep == Keep::Run ? staying : moving) += item.footprint;
+    if (layout.items[index].keep == Keep::Run) {
+      staying += item.footprint;
+    } else {
+      moving += item.footprint;
+    }
     std::int32_t group = 0;
     if (keeps[index] != Keep::Run) {
       const auto before = std::exchange(latest.at(static_cast<std::size_t>(keeps[index])), index);

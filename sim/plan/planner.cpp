@@ -9,7 +9,7 @@
 #include "offsim/core/progress.hpp"
 #include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
-#include "offsim/sim/plan/workshop.hpp"
+#include "offsim/sim/plan/plan_builder.hpp"
 
 namespace offsim {
 namespace plan {
@@ -41,10 +41,10 @@ Bytes least_that_works(Bytes fails, Bytes works, Bytes precision, const Machine&
 
 // None if it is the host's memory that is short.
 std::optional<Bytes> smallest_memory(const Workload& workload, const Machine& machine, Bytes margin,
-                                     const Workshop& workshop) {
+                                     const PlanBuilder& builder) {
   std::optional<Bytes> smallest;
-  for (const Plan& plan : workshop.leanest()) {
-    const std::optional<Trial> roomy = workshop.trial_of(plan, std::nullopt);
+  for (const Plan& plan : builder.leanest()) {
+    const std::optional<Trial> roomy = builder.trial_of(plan, std::nullopt);
     if (!roomy) continue;
     const Program program = lower_plan(workload, plan);
     const auto fits_in = [&](Bytes memory) {
@@ -65,12 +65,12 @@ std::optional<Bytes> smallest_memory(const Workload& workload, const Machine& ma
   return smallest;
 }
 
-Needs needs_of(const Workload& workload, Machine machine, Bytes margin, const Workshop& workshop) {
-  Needs needs{.memory = smallest_memory(workload, machine, margin, workshop)};
+Needs needs_of(const Workload& workload, Machine machine, Bytes margin, const PlanBuilder& builder) {
+  Needs needs{.memory = smallest_memory(workload, machine, margin, builder)};
   if (!needs.memory && machine.ram) {
-    const Program program = lower_plan(workload, workshop.leanest().front());
+    const Program program = lower_plan(workload, builder.leanest().front());
     machine.ram = needs.ram = whole_budget(run_engine(workload, program, machine).peak_host, machine);
-    needs.memory = smallest_memory(workload, machine, margin, Workshop(workload, machine, margin));
+    needs.memory = smallest_memory(workload, machine, margin, PlanBuilder(workload, machine, margin));
   }
   if (needs.memory && (!machine.device_memory || *needs.memory <= *machine.device_memory))
     needs.memory.reset();
@@ -85,8 +85,8 @@ StepBound bound_beside(const Workload& workload, const Machine& machine, Bytes m
 }
 
 // The budget from which every weight is resident.
-Bytes ample_memory(const Machine& machine, Bytes margin, const Workshop& workshop) {
-  const std::optional<Trial> resident = workshop.trial_of(workshop.all_resident(), std::nullopt);
+Bytes ample_memory(const Machine& machine, Bytes margin, const PlanBuilder& builder) {
+  const std::optional<Trial> resident = builder.trial_of(builder.all_resident(), std::nullopt);
   return whole_budget(margin + (resident ? resident->timing.peak_device : Bytes()), machine);
 }
 
@@ -106,20 +106,20 @@ Machine within_margin(Machine machine, Bytes margin) {
 
 PlanOutcome find_plan(const Workload& workload, const Machine& machine, const PlanRequest& request) {
   PlanOutcome outcome{.margin = request.margin.value_or(default_margin(machine))};
-  const plan::Workshop workshop(workload, machine, outcome.margin);
+  const plan::PlanBuilder builder(workload, machine, outcome.margin);
   report_progress("plan", 0, request.rivals.size() + 1);
   std::optional<plan::Trial> best =
-      workshop.best(machine.device_memory, request.quick ? plan::Effort::Quick : plan::Effort::Thorough);
+      builder.best(machine.device_memory, request.quick ? plan::Effort::Quick : plan::Effort::Thorough);
   std::size_t done = 0;
   for (const std::string& rival : request.rivals) {
     report_progress("plan", ++done, request.rivals.size() + 1);
-    std::optional<plan::Trial> trial = workshop.trial_of({.policy = rival}, machine.device_memory);
+    std::optional<plan::Trial> trial = builder.trial_of({.policy = rival}, machine.device_memory);
     if (!trial || (best && trial->timing.total >= best->timing.total)) continue;
     if (request.longest_step && steady_step(workload, trial->timing.passes) > *request.longest_step) continue;
     if (find_hazards_on_any_path(workload, lower(workload, rival)).empty()) best = std::move(trial);
   }
   if (!best) {
-    outcome.needs = plan::needs_of(workload, machine, outcome.margin, workshop);
+    outcome.needs = plan::needs_of(workload, machine, outcome.margin, builder);
     return outcome;
   }
   outcome.prediction = simulate(workload, lower_plan(workload, best->plan), machine);
@@ -133,10 +133,10 @@ PlanOutcome find_plan(const Workload& workload, const Machine& machine, const Pl
 std::vector<FrontierPoint> find_frontier(const Workload& workload, const Machine& machine, Bytes margin,
                                          std::size_t points) {
   if (points == 0) return {};
-  const plan::Workshop workshop(workload, machine, margin);
-  const std::optional<Bytes> least = plan::smallest_memory(workload, machine, margin, workshop);
+  const plan::PlanBuilder builder(workload, machine, margin);
+  const std::optional<Bytes> least = plan::smallest_memory(workload, machine, margin, builder);
   if (!least) return {};
-  const Bytes most = std::max(*least, plan::ample_memory(machine, margin, workshop));
+  const Bytes most = std::max(*least, plan::ample_memory(machine, margin, builder));
   std::vector<std::optional<FrontierPoint>> found(points);
   std::atomic<std::size_t> done = 0;
   for_each_in_parallel(points, [&](std::size_t index) {
@@ -145,7 +145,7 @@ std::vector<FrontierPoint> find_frontier(const Workload& workload, const Machine
         static_cast<double>(index) / static_cast<double>(std::max<std::size_t>(points - 1, 1));
     const Bytes memory = plan::whole_budget(
         *least + Bytes::rounded((most - *least).real() * along * (1 + along) / 2), machine);
-    if (const std::optional<plan::Trial> trial = workshop.best(memory, plan::Effort::Quick)) {
+    if (const std::optional<plan::Trial> trial = builder.best(memory, plan::Effort::Quick)) {
       const Nanoseconds step = steady_step(workload, trial->timing.passes);
       const StepBound bound =
           plan::bound_beside(workload, plan::with_device_memory(machine, memory), margin, step);
@@ -163,10 +163,10 @@ std::vector<FrontierPoint> find_frontier(const Workload& workload, const Machine
 std::optional<Bytes> least_memory_for(const Workload& workload, const Machine& machine, Bytes margin,
                                       Nanoseconds step) {
   constexpr std::int64_t kPrecision = 1024;  // parts of the range
-  const plan::Workshop workshop(workload, machine, margin);
-  const std::optional<Bytes> least = plan::smallest_memory(workload, machine, margin, workshop);
+  const plan::PlanBuilder builder(workload, machine, margin);
+  const std::optional<Bytes> least = plan::smallest_memory(workload, machine, margin, builder);
   if (!least) return std::nullopt;
-  Bytes most = std::max(*least, plan::ample_memory(machine, margin, workshop));
+  Bytes most = std::max(*least, plan::ample_memory(machine, margin, builder));
   if (machine.device_memory) most = std::min(most, *machine.device_memory);
   Bytes peak;  // of the last plan that was fast enough
   std::size_t done = 0;
@@ -174,7 +174,7 @@ std::optional<Bytes> least_memory_for(const Workload& workload, const Machine& m
     report_progress("target", done++, 0);
     const Machine usable = within_margin(plan::with_device_memory(machine, memory), margin);
     if (step_bound(workload, usable, BoundScope::Any).step > step) return false;
-    const std::optional<plan::Trial> trial = workshop.best(memory, plan::Effort::Thorough);
+    const std::optional<plan::Trial> trial = builder.best(memory, plan::Effort::Thorough);
     if (!trial || steady_step(workload, trial->timing.passes) > step) return false;
     peak = trial->timing.peak_device;
     return true;

@@ -17,14 +17,14 @@ double rough_pass_time(const Profile& profile, double staying, const Machine& ma
   return longer * std::pow(1 + std::pow(shorter / longer, kSharpness), 1 / kSharpness) + kHookShare * copy;
 }
 
-double rough_time(const std::vector<Profile>& profiles, const std::vector<Claim>& claims,
+double rough_time(const std::vector<Profile>& profiles, const std::vector<MemoryDemand>& demands,
                   const std::vector<Bytes>& shares, const Machine& machine) {
   const Bytes all = std::accumulate(shares.begin(), shares.end(), Bytes());
   double time = 0;
   for (std::size_t index = 0; index < profiles.size(); ++index) {
     const Profile& profile = profiles[index];
-    const Bytes room = claims[index].room - (all - shares[index]);
-    const Bytes staying = room >= profile.footprint ? profile.footprint : room - claims[index].buffer;
+    const Bytes room = demands[index].room - (all - shares[index]);
+    const Bytes staying = room >= profile.footprint ? profile.footprint : room - demands[index].buffer;
     if (staying < shares[index]) return std::numeric_limits<double>::infinity();
     time += static_cast<double>(profile.stages) * rough_pass_time(profile, shares[index].real(), machine) +
             static_cast<double>(profile.calls - profile.stages) *
@@ -35,11 +35,11 @@ double rough_time(const std::vector<Profile>& profiles, const std::vector<Claim>
 
 }  // namespace
 
-std::vector<Bytes> lasting_shares(const std::vector<Profile>& profiles, const std::vector<Claim>& claims,
-                                  const Machine& machine) {
+std::vector<Bytes> lasting_shares(const std::vector<Profile>& profiles,
+                                  const std::vector<MemoryDemand>& demands, const Machine& machine) {
   constexpr int kHalvings = 16;
   std::vector<Bytes> shares(profiles.size());
-  double time = rough_time(profiles, claims, shares, machine);
+  double time = rough_time(profiles, demands, shares, machine);
   // Moves up to `amount` from one component to another. The index past the last is the free memory.
   const auto helps_to_move = [&](std::size_t from, std::size_t to, Bytes amount) {
     std::vector<Bytes> moved = shares;
@@ -47,7 +47,7 @@ std::vector<Bytes> lasting_shares(const std::vector<Profile>& profiles, const st
     if (to < shares.size()) amount = std::min(amount, profiles[to].footprint - shares[to]);
     if (from < shares.size()) moved[from] -= amount;
     if (to < shares.size()) moved[to] += amount;
-    const double after = rough_time(profiles, claims, moved, machine);
+    const double after = rough_time(profiles, demands, moved, machine);
     if (!(after < time)) return false;
     time = after;
     shares = std::move(moved);

@@ -21,8 +21,8 @@ std::tuple<bool, int, int> tier_of(const Item& item, const Spacing& spacing) {
 
 // A leaky bucket: credit grows by `rate` in a pass, and streaming an item spends its bytes. Credit that the
 // buffer could not hold is lost. Returns the bytes of the optional items that it streams.
-double drain_bucket(const Profile& profile, const std::vector<bool>& optional, double rate, double depth,
-                    Layout& layout) {
+double stream_at_rate(const Profile& profile, const std::vector<bool>& optional, double rate, double depth,
+                      Layout& layout) {
   double credit = 0;
   double position = 0;
   double streamed = 0;
@@ -51,9 +51,13 @@ void stream_part(const Profile& profile, const std::vector<std::size_t>& tier, B
   double high = kMostRate * profile.footprint.real();
   for (int halving = 0; halving < kHalvings; ++halving) {
     const double rate = std::sqrt(low * high);
-    (drain_bucket(profile, optional, rate, buffer.real(), layout) < wanted.real() ? low : high) = rate;
+    if (stream_at_rate(profile, optional, rate, buffer.real(), layout) < wanted.real()) {
+      low = rate;
+    } else {
+      high = rate;
+    }
   }
-  wanted -= Bytes::rounded(drain_bucket(profile, optional, high, buffer.real(), layout));
+  wanted -= Bytes::rounded(stream_at_rate(profile, optional, high, buffer.real(), layout));
   // Items that share one instant get no credit at any rate.
   for (auto index = tier.rbegin(); index != tier.rend() && wanted > Bytes(0); ++index) {
     if (std::exchange(layout.items[*index].keep, Keep::Use) == Keep::Run)

@@ -1,4 +1,4 @@
-#include "offsim/sim/plan/workshop.hpp"
+#include "offsim/sim/plan/plan_builder.hpp"
 
 #include <numeric>
 
@@ -31,7 +31,7 @@ ComponentPlan uniform_plan(const Profile& profile, Keep keep, Home home) {
 }  // namespace
 
 // The choices that the estimate cannot judge, and what the simulator has shown that they lack.
-struct Workshop::Recipe {
+struct PlanBuilder::DraftOptions {
   bool tight = false;             // activations get no room for cached blocks
   std::int64_t buffer_items = 3;  // left for each component when memory is shared out
   bool staging = true;
@@ -41,7 +41,7 @@ struct Workshop::Recipe {
   Bytes pinned_reserve;
 };
 
-struct Workshop::Verdict {
+struct PlanBuilder::FitCheck {
   Timing timing;
   bool fits = false;
   std::optional<OutOfMemory> device;
@@ -49,7 +49,7 @@ struct Workshop::Verdict {
   Bytes pinned_over;
 };
 
-Workshop::Workshop(const Workload& workload, const Machine& machine, Bytes margin)
+PlanBuilder::PlanBuilder(const Workload& workload, const Machine& machine, Bytes margin)
     : workload_(workload), machine_(machine), margin_(margin) {
   Bytes largest;
   for (const ComponentId id : workload.components.ids())
@@ -57,7 +57,7 @@ Workshop::Workshop(const Workload& workload, const Machine& machine, Bytes margi
   mapped_ = machine.ram && *machine.ram < totals(workload).weight_bytes + largest;
 }
 
-Workshop::Verdict Workshop::judge(const Plan& plan, std::optional<Bytes> memory) const {
+PlanBuilder::FitCheck PlanBuilder::check_fit(const Plan& plan, std::optional<Bytes> memory) const {
   check_interrupt();
   Program program;
   try {
@@ -68,34 +68,34 @@ Workshop::Verdict Workshop::judge(const Plan& plan, std::optional<Bytes> memory)
   Machine card = machine_;
   card.device_memory = memory;
   Timing timing = run_engine(workload_, program, card);
-  Verdict verdict{.ram_over = beyond(timing.peak_host, machine_.ram),
-                  .pinned_over = beyond(timing.peak_pinned, machine_.pinned_limit)};
+  FitCheck check{.ram_over = beyond(timing.peak_host, machine_.ram),
+                 .pinned_over = beyond(timing.peak_pinned, machine_.pinned_limit)};
   if (memory && timing.peak_device > *memory - margin_) {
     card.device_memory = *memory - margin_;
     const Timing within = margin_ > Bytes(0) ? run_engine(workload_, program, card) : timing;
     if (!within.fits_device || !timing.fits_device) {
-      verdict.device = (within.fits_device ? timing : within).out_of_memory.value_or(OutOfMemory());
+      check.device = (within.fits_device ? timing : within).out_of_memory.value_or(OutOfMemory());
     }
   }
-  verdict.fits = !verdict.device && verdict.ram_over + verdict.pinned_over == Bytes(0);
-  verdict.timing = std::move(timing);
-  return verdict;
+  check.fits = !check.device && check.ram_over + check.pinned_over == Bytes(0);
+  check.timing = std::move(timing);
+  return check;
 }
 
-std::optional<Trial> Workshop::trial_of(Plan plan, std::optional<Bytes> memory) const {
-  Verdict verdict = judge(plan, memory);
-  if (!verdict.fits) return std::nullopt;
-  return Trial{std::move(plan), std::move(verdict.timing)};
+std::optional<Trial> PlanBuilder::trial_of(Plan plan, std::optional<Bytes> memory) const {
+  FitCheck check = check_fit(plan, memory);
+  if (!check.fits) return std::nullopt;
+  return Trial{std::move(plan), std::move(check.timing)};
 }
 
-Plan Workshop::all_resident() const {
+Plan PlanBuilder::all_resident() const {
   Plan plan{.arena = machine_.caching_allocators, .mapped = mapped_};
   for (const Profile& profile : profiles_)
     plan.components.add(uniform_plan(profile, Keep::Run, Home::Pinned));
   return plan;
 }
 
-std::vector<Plan> Workshop::leanest() const {
+std::vector<Plan> PlanBuilder::leanest() const {
   const bool pins = !machine_.pinned_limit || *machine_.pinned_limit >= totals(workload_).weight_bytes;
   const Home home = mapped_ ? Home::Disk : pins ? Home::Pinned : Home::Pageable;
   std::vector<Plan> plans;
@@ -125,42 +125,42 @@ std::vector<Plan> Workshop::leanest() const {
   return plans;
 }
 
-std::optional<Plan> Workshop::draft(const Recipe& recipe, Bytes memory, Effort effort) const {
+std::optional<Plan> PlanBuilder::draft(const DraftOptions& options, Bytes memory, Effort effort) const {
   const bool arena = machine_.caching_allocators;
   Bytes usable = memory - margin_ - machine_.context - (arena ? kArenaRounding : Bytes());
   for (const Profile& profile : profiles_) usable -= profile.fixed_footprint;
-  std::vector<Claim> claims;
+  std::vector<MemoryDemand> demands;
   for (const Profile& profile : profiles_) {
-    const Bytes room = usable - (recipe.tight ? profile.activations.least : profile.activations.roomy) -
-                       recipe.device_reserve[claims.size()];
+    const Bytes room = usable - (options.tight ? profile.activations.least : profile.activations.roomy) -
+                       options.device_reserve[demands.size()];
     if (room < profile.largest) return std::nullopt;
-    claims.push_back({room, std::min(room, profile.largest * recipe.buffer_items)});
+    demands.push_back({room, std::min(room, profile.largest * options.buffer_items)});
   }
-  const std::vector<Bytes> shares =
-      profiles_.size() == 1 ? std::vector{claims.front().room} : lasting_shares(profiles_, claims, machine_);
+  const std::vector<Bytes> shares = profiles_.size() == 1 ? std::vector{demands.front().room}
+                                                          : lasting_shares(profiles_, demands, machine_);
   const Bytes all_shares = std::accumulate(shares.begin(), shares.end(), Bytes());
 
   // The component that runs most gets the best host memory.
   std::vector<std::size_t> order(profiles_.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](std::size_t index) { return -profiles_[index].calls; });
-  std::optional<Bytes> ram = recipe.mapped ? machine_.ram : std::nullopt;
+  std::optional<Bytes> ram = options.mapped ? machine_.ram : std::nullopt;
   std::optional<Bytes> pinned = machine_.pinned_limit;
-  if (ram) *ram -= recipe.ram_reserve;
-  if (pinned) *pinned -= recipe.pinned_reserve;
+  if (ram) *ram -= options.ram_reserve;
+  if (pinned) *pinned -= options.pinned_reserve;
 
-  Plan plan{.arena = arena, .mapped = recipe.mapped, .staging = recipe.staging};
+  Plan plan{.arena = arena, .mapped = options.mapped, .staging = options.staging};
   plan.components.resize(profiles_.size());
   for (const std::size_t index : order) {
     const Profile& profile = profiles_[index];
     const auto if_short = [&](std::optional<Bytes> left) {
       return left && *left < profile.footprint ? std::optional(std::max(*left, Bytes())) : std::nullopt;
     };
-    const Allowance allowance{.device = claims[index].room - (all_shares - shares[index]),
+    const Allowance allowance{.device = demands[index].room - (all_shares - shares[index]),
                               .lasting = shares[index],
                               .ram = if_short(ram),
                               .pinned = if_short(pinned),
-                              .staging = recipe.staging,
+                              .staging = options.staging,
                               .arena = arena};
     const bool matters = profile.calls > 1 || profiles_.size() == 1 || profile.items.size() < kFewItems;
     const std::optional<Grouping> grouping =
@@ -171,68 +171,69 @@ std::optional<Plan> Workshop::draft(const Recipe& recipe, Bytes memory, Effort e
       if (pinned && grouping->homes[group] == Home::Pinned) *pinned -= grouping->cargo[group].bytes;
     }
     plan.components[profile.component] = component_plan(profile, *grouping);
-    if (!recipe.tight) plan.components[profile.component].activations = profile.activations.block;
+    if (!options.tight) plan.components[profile.component].activations = profile.activations.block;
   }
   return plan;
 }
 
 // Drafts a plan, and again with less of whatever the simulator finds it short of.
-std::optional<Trial> Workshop::make_fit(Recipe& recipe, Bytes memory, Effort effort) const {
+std::optional<Trial> PlanBuilder::make_fit(DraftOptions& options, Bytes memory, Effort effort) const {
   constexpr std::int64_t kDrafts = 5;
   for (std::int64_t number = 1; number <= kDrafts; ++number) {
-    std::optional<Plan> plan = draft(recipe, memory, effort);
+    std::optional<Plan> plan = draft(options, memory, effort);
     if (!plan) break;
-    Verdict verdict = judge(*plan, memory);
-    if (verdict.fits) return Trial{std::move(*plan), std::move(verdict.timing)};
-    if (!verdict.device && verdict.ram_over + verdict.pinned_over == Bytes(0)) break;
+    FitCheck check = check_fit(*plan, memory);
+    if (check.fits) return Trial{std::move(*plan), std::move(check.timing)};
+    if (!check.device && check.ram_over + check.pinned_over == Bytes(0)) break;
     for (const Profile& profile : profiles_) {
-      const auto& failure = verdict.device;
+      const auto& failure = check.device;
       if (failure && (!failure->stage || workload_.stages[*failure->stage].component == profile.component))
-        recipe.device_reserve[profile.component.index] += failure->missing * number;
+        options.device_reserve[profile.component.index] += failure->missing * number;
     }
-    recipe.pinned_reserve += verdict.pinned_over * number;
-    if (verdict.ram_over > Bytes(0) && std::exchange(recipe.mapped, true))
-      recipe.ram_reserve += verdict.ram_over * number;
+    options.pinned_reserve += check.pinned_over * number;
+    if (check.ram_over > Bytes(0) && std::exchange(options.mapped, true))
+      options.ram_reserve += check.ram_over * number;
   }
   return std::nullopt;
 }
 
-std::optional<Trial> Workshop::best_offloaded(Bytes memory, Effort effort) const {
+std::optional<Trial> PlanBuilder::best_offloaded(Bytes memory, Effort effort) const {
   // A plan that counts on the allocator giving up its cache must gain this much.
   constexpr double kWorthTightening = 0.002;
-  const Recipe first{.mapped = mapped_, .device_reserve = std::vector<Bytes>(profiles_.size())};
-  Recipe chosen = first;
+  const DraftOptions first{.mapped = mapped_, .device_reserve = std::vector<Bytes>(profiles_.size())};
+  DraftOptions chosen = first;
   std::optional<Trial> best;
-  const auto attempt = [&](Recipe recipe, Effort own_effort) {
-    std::optional<Trial> trial = make_fit(recipe, memory, own_effort);
-    const double handicap = recipe.tight && !chosen.tight ? 1 + kWorthTightening : 1;
+  const auto attempt = [&](DraftOptions options, Effort own_effort) {
+    std::optional<Trial> trial = make_fit(options, memory, own_effort);
+    const double handicap = options.tight && !chosen.tight ? 1 + kWorthTightening : 1;
     if (!trial || (best && handicap * trial->timing.total.real() >= best->timing.total.real())) return;
     best = std::move(trial);
-    chosen = std::move(recipe);
+    chosen = std::move(options);
   };
   double compute = 0;
   for (const Profile& profile : profiles_) compute += profile.pass_time * static_cast<double>(profile.calls);
   const auto vary = [&](const auto& change) {
     if (best && best->timing.total.real() < (1 + kWorthTightening) * compute) return;
-    Recipe recipe = first;
-    recipe.tight = chosen.tight;
-    recipe.staging = chosen.staging;
-    change(recipe);
-    attempt(recipe, Effort::Quick);
+    DraftOptions options = first;
+    options.tight = chosen.tight;
+    options.staging = chosen.staging;
+    change(options);
+    attempt(options, Effort::Quick);
   };
   attempt(first, Effort::Quick);
   if (std::ranges::any_of(profiles_,
                           [](const Profile& one) { return one.activations.least < one.activations.roomy; }))
-    vary([](Recipe& recipe) { recipe.tight = true; });
+    vary([](DraftOptions& options) { options.tight = true; });
   const auto spills = [](const ComponentPlan& plan) {
     return has_home(plan, Home::Pageable) || has_home(plan, Home::Disk);
   };
   if (best ? std::ranges::any_of(best->plan.components, spills) : machine_.ram || machine_.pinned_limit) {
-    vary([](Recipe& recipe) { recipe.staging = false; });
-    if (!best) vary([](Recipe& recipe) { recipe.staging = false, recipe.tight = true; });
+    vary([](DraftOptions& options) { options.staging = false; });
+    if (!best) vary([](DraftOptions& options) { options.staging = false, options.tight = true; });
   }
   if (profiles_.size() > 1 && (effort == Effort::Thorough || !best)) {
-    for (const std::int64_t items : {1, 8}) vary([&](Recipe& recipe) { recipe.buffer_items = items; });
+    for (const std::int64_t items : {1, 8})
+      vary([&](DraftOptions& options) { options.buffer_items = items; });
   }
   if (!best || effort == Effort::Quick) return best;
   attempt(chosen, Effort::Thorough);
@@ -240,7 +241,7 @@ std::optional<Trial> Workshop::best_offloaded(Bytes memory, Effort effort) const
   return best;
 }
 
-void Workshop::start_stages_early(Trial& trial, Bytes memory) const {
+void PlanBuilder::start_stages_early(Trial& trial, Bytes memory) const {
   std::vector<bool> tried(profiles_.size(), false);
   for (std::size_t stage = 1; stage < workload_.stages.size(); ++stage) {
     const ComponentId id = workload_.stages[stage].component;
@@ -256,7 +257,7 @@ void Workshop::start_stages_early(Trial& trial, Bytes memory) const {
   }
 }
 
-std::optional<Trial> Workshop::best(std::optional<Bytes> memory, Effort effort) const {
+std::optional<Trial> PlanBuilder::best(std::optional<Bytes> memory, Effort effort) const {
   Bytes weights;
   for (const Profile& profile : profiles_) weights += profile.footprint + profile.fixed_footprint;
   if (!memory || weights <= *memory - margin_ - machine_.context) {

@@ -14,7 +14,7 @@ struct PassUses {
 
 // One component's plan, laid out for lowering. It does not depend on the order in which the plan lists
 // things.
-struct Lane {
+struct ComponentLayout {
   std::vector<TensorId> resident;
   std::vector<WeightGroup> groups;  // those that some pass uploads
   std::vector<Bytes> kept_offsets;  // of each group that stays for the stage; they follow the buffer
@@ -22,7 +22,8 @@ struct Lane {
   Bytes arena;  // the buffer and the groups that stay for the stage
 };
 
-Lane lay_out(const Workload& workload, ComponentId component, const ComponentPlan& plan, bool arena);
+ComponentLayout lay_out(const Workload& workload, ComponentId component, const ComponentPlan& plan,
+                        bool arena);
 
 Bytes bytes_of(const Workload& workload, const std::vector<TensorId>& tensors);
 

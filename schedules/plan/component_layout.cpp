@@ -1,4 +1,4 @@
-#include "offsim/schedules/plan/lane.hpp"
+#include "offsim/schedules/plan/component_layout.hpp"
 
 #include <fmt/format.h>
 
@@ -52,10 +52,11 @@ Bytes bytes_of(const Workload& workload, const std::vector<TensorId>& tensors) {
   return sum;
 }
 
-Lane lay_out(const Workload& workload, ComponentId component, const ComponentPlan& plan, bool arena) {
-  Lane lane{.passes = uses_by_pass(workload, component, plan.groups)};
+ComponentLayout lay_out(const Workload& workload, ComponentId component, const ComponentPlan& plan,
+                        bool arena) {
+  ComponentLayout layout{.passes = uses_by_pass(workload, component, plan.groups)};
   std::vector<std::int32_t> renumbered(plan.groups.size(), -1);  // by first use
-  for (auto& entry : lane.passes) {
+  for (auto& entry : layout.passes) {
     if (!fit_uses(entry.second.uses, plan.buffer, arena)) {
       throw InputError(fmt::format(
           "the buffer of {} is {} bytes, too small for the groups that are needed together; {} bytes work",
@@ -63,24 +64,24 @@ Lane lay_out(const Workload& workload, ComponentId component, const ComponentPla
           least_buffer(workload, component, plan.groups, arena).count()));
     }
     for (Use& use : entry.second.uses) {
-      if (!use.kept) lane.arena = slot_size(plan.buffer);
+      if (!use.kept) layout.arena = slot_size(plan.buffer);
       if (renumbered[use.group] < 0) {
-        renumbered[use.group] = static_cast<std::int32_t>(lane.groups.size());
-        sort_for_packing(workload, lane.groups.emplace_back(plan.groups[use.group]).tensors);
+        renumbered[use.group] = static_cast<std::int32_t>(layout.groups.size());
+        sort_for_packing(workload, layout.groups.emplace_back(plan.groups[use.group]).tensors);
       }
       use.group = renumbered[use.group];
     }
   }
-  for (const WeightGroup& group : lane.groups) {
-    lane.kept_offsets.push_back(lane.arena);
-    if (group.keep == Keep::Stage) lane.arena += slot_size(bytes_of(workload, group.tensors));
+  for (const WeightGroup& group : layout.groups) {
+    layout.kept_offsets.push_back(layout.arena);
+    if (group.keep == Keep::Stage) layout.arena += slot_size(bytes_of(workload, group.tensors));
   }
   for (const WeightGroup& group : plan.groups) {
     if (group.keep == Keep::Run)
-      lane.resident.insert(lane.resident.end(), group.tensors.begin(), group.tensors.end());
+      layout.resident.insert(layout.resident.end(), group.tensors.begin(), group.tensors.end());
   }
-  std::ranges::sort(lane.resident);
-  return lane;
+  std::ranges::sort(layout.resident);
+  return layout;
 }
 
 }  // namespace plan

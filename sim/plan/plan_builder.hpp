@@ -16,9 +16,9 @@ struct Trial {
 
 // Makes plans for one workload on one machine, at any amount of device memory. A plan fits if the simulator
 // runs it in that memory less the margin.
-class Workshop {
+class PlanBuilder {
  public:
-  Workshop(const Workload& workload, const Machine& machine, Bytes margin);
+  PlanBuilder(const Workload& workload, const Machine& machine, Bytes margin);
 
   [[nodiscard]] std::optional<Trial> best(std::optional<Bytes> memory, Effort effort) const;
   [[nodiscard]] std::optional<Trial> trial_of(Plan plan, std::optional<Bytes> memory) const;
@@ -28,12 +28,12 @@ class Workshop {
   [[nodiscard]] std::vector<Plan> leanest() const;
 
  private:
-  struct Recipe;
-  struct Verdict;
+  struct DraftOptions;
+  struct FitCheck;
 
-  [[nodiscard]] Verdict judge(const Plan& plan, std::optional<Bytes> memory) const;
-  [[nodiscard]] std::optional<Plan> draft(const Recipe& recipe, Bytes memory, Effort effort) const;
-  [[nodiscard]] std::optional<Trial> make_fit(Recipe& recipe, Bytes memory, Effort effort) const;
+  [[nodiscard]] FitCheck check_fit(const Plan& plan, std::optional<Bytes> memory) const;
+  [[nodiscard]] std::optional<Plan> draft(const DraftOptions& options, Bytes memory, Effort effort) const;
+  [[nodiscard]] std::optional<Trial> make_fit(DraftOptions& options, Bytes memory, Effort effort) const;
   [[nodiscard]] std::optional<Trial> best_offloaded(Bytes memory, Effort effort) const;
   void start_stages_early(Trial& trial, Bytes memory) const;
 
