@@ -1,7 +1,5 @@
 #include <map>
-#include <numeric>
 
-#include "offsim/core/error.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/simulate.hpp"
 #include "support/catch.hpp"
@@ -23,7 +21,9 @@ std::vector<std::string> many_schedules() {
   return all;
 }
 
-Nanoseconds compute_alone(const Workload& workload) {
+// The kernels' time up to the end of each pass.
+std::vector<Nanoseconds> compute_alone(const Workload& workload) {
+  std::vector<Nanoseconds> ends;
   Nanoseconds sum;
   for (const Stage& stage : workload.stages) {
     for (const PassId pass : stage.passes) {
@@ -31,9 +31,10 @@ Nanoseconds compute_alone(const Workload& workload) {
         if (const auto* run = std::get_if<step::Run>(&step))
           sum += workload.kernels[run->kernel].measured.value();
       }
+      ends.push_back(sum);
     }
   }
-  return sum;
+  return ends;
 }
 
 TimeSplit split_by_stalls(const Timeline& timeline, Nanoseconds total) {
@@ -65,18 +66,15 @@ void check_spans_nest(const Timeline& timeline) {
 
 }  // namespace
 
-TEST_CASE("no schedule beats compute alone or the link alone, and its parts add up") {
+TEST_CASE(
+    "no schedule beats compute alone or the link alone, and its split of time is that of its timeline") {
   const std::uint32_t seed = GENERATE(range(0U, 25U));
   const Workload workload = random_workload(seed);
   const Machine machine = preset(seed % 2 == 0 ? "ideal" : "t4");
+  const std::vector<Nanoseconds> compute = compute_alone(workload);
   for (const std::string& schedule : many_schedules()) {
     INFO("seed " << seed << ", " << schedule);
-    Program program;
-    try {
-      program = lower(workload, schedule);
-    } catch (const RejectedOptions&) {
-      continue;
-    }
+    const Program program = lower(workload, schedule);
     Timeline timeline;
     const Prediction result = simulate(workload, program, machine, &timeline);
     const Timing& timing = result.timing;
@@ -88,14 +86,15 @@ TEST_CASE("no schedule beats compute alone or the link alone, and its parts add 
       copies += static_cast<double>(pass.h2d_copies);
     }
 
-    CHECK(split.compute == compute_alone(workload));
-    CHECK(timing.total >= split.compute);
+    CHECK(split.compute == compute.back());
+    REQUIRE(timing.passes.size() == compute.size());
+    Nanoseconds pass_end;
+    for (std::size_t pass = 0; pass < compute.size(); ++pass) {
+      pass_end += timing.passes[pass];
+      CHECK(pass_end >= compute[pass]);
+    }
     // Each copy's time is rounded to a nanosecond.
     CHECK(timing.total.real() >= 1e9 * uploaded.real() / machine.pinned_upload_rate.value - copies / 2);
-    CHECK(split.compute + split.exposed_upload + split.copy_back + split.pinning + split.disk +
-              split.host_overhead ==
-          timing.total);
-    CHECK(std::accumulate(timing.passes.begin(), timing.passes.end(), Nanoseconds()) == timing.total);
     CHECK(timing.peak_device >= timing.peak_allocated);
     CHECK(run_engine(workload, program, machine).passes == timing.passes);  // again, and without a trace
     check_spans_nest(timeline);

@@ -137,6 +137,7 @@ TEST_CASE("the bound holds for every schedule, also one whose resident layers ta
   }
   CAPTURE(seed);
   const double bound = outcome.bound.step.real() / 1e6;
+  REQUIRE(fastest < std::numeric_limits<double>::infinity());
   CHECK(bound <= fastest);
   CHECK(bound >= std::max(compute, weights - model.memory));
 }

@@ -113,6 +113,7 @@ TEST_CASE("plans are safe, keep their margin, survive their file, and no policy 
   CHECK(is_usable(simulate(workload, program, within_margin(machine, margin))));
   CHECK(run_engine(workload, program, machine) == outcome.prediction.timing);
   CHECK(outcome.bound.step <= outcome.prediction.step);
+  CHECK_FALSE(policies.empty());
   for (const Prediction& policy : policies) {
     CAPTURE(policy.schedule);
     CHECK(outcome.prediction.timing.total <= policy.timing.total);

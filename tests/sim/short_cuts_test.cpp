@@ -1,9 +1,11 @@
 // The engine's short cuts against the event engine running every pass.
-#include <random>
+#include <algorithm>
+#include <array>
+#include <tuple>
 
 #include "by_hand.hpp"
-#include "offsim/core/error.hpp"
 #include "offsim/sim/engine.hpp"
+#include "random_program.hpp"
 #include "support/catch.hpp"
 #include "support/random_workload.hpp"
 
@@ -11,93 +13,6 @@ namespace offsim::by_hand {
 namespace {
 
 constexpr ShortCuts kNoShortCuts{.direct_device = false, .skip_steady = false};
-
-// Any operations on any streams, safe or not. Times are a few nanoseconds, so that ties are common.
-class RandomProgram {
- public:
-  explicit RandomProgram(std::uint32_t seed) : random_(seed) {
-    for (int kernel = 0; kernel < 3; ++kernel) workload.kernels.add({.measured = Nanoseconds(below(12))});
-    program.streams.resize(1 + below(3));
-    program.event_count = kEvents;
-    for (int index = 0; index < kWeights; ++index) {
-      const Bytes bytes = kMB * below(9);
-      const TensorId tensor = workload.tensors.add({.bytes = bytes});
-      const Place host = below(8) == 0 ? Place::Pageable : Place::Pinned;
-      for (const Place place : {Place::Device, host, Place::Disk}) {
-        program.setup.ops.emplace_back(
-            op::Allocate{program.buffers.add({.place = place, .bytes = bytes, .tensors = {tensor}})});
-      }
-    }
-    for (int stage = 0; stage < 2; ++stage) add_stage();
-    choose_machine();
-  }
-
-  Workload workload;
-  Program program;
-  Machine machine;
-
- private:
-  static constexpr int kEvents = 3;
-  static constexpr int kWeights = 4;
-
-  int below(std::size_t limit) { return static_cast<int>(random_() % limit); }
-
-  void add_stage() {
-    workload.stages.emplace_back();
-    std::vector<Repeat> pattern;
-    const bool host_waits = below(2) == 0;
-    for (int kind = below(2); kind >= 0; --kind) {
-      Body body;
-      for (int count = 2 + below(12); count > 0; --count) add_operation(body.ops, below(host_waits ? 16 : 9));
-      pattern.push_back({program.bodies.add(body), 1 + below(3)});
-    }
-    std::vector<Repeat>& repeats = program.stages.emplace_back();
-    for (int turn = 10 + below(20); turn > 0; --turn)
-      repeats.insert(repeats.end(), pattern.begin(), pattern.end());
-  }
-
-  void add_operation(std::vector<Op>& ops, int kind) {
-    const StreamId stream(below(program.streams.size()));
-    const EventId event(below(kEvents));
-    const BufferId device(3 * below(kWeights));
-    const BufferId host(device.index + 1);
-    const auto add = [&](const auto&... more) { (ops.emplace_back(more), ...); };
-    if (kind < 3) add(op::Launch{KernelId(kind)});
-    if (kind == 3) add(op::Copy{host, device, stream, false});
-    if (kind == 4) add(op::Copy{device, host, stream, false});
-    if (kind == 5) add(op::RecordEvent{event, stream});
-    if (kind == 6) add(op::StreamWait{stream, event});
-    if (kind == 7)
-      add(op::RecordEvent{event, StreamId(below(program.streams.size()))}, op::StreamWait{stream, event});
-    if (kind == 8) add(op::Free{device}, op::Allocate{device, stream});
-    if (kind == 9) add(op::HostWaitEvent{event});
-    if (kind == 10) add(op::HostWaitStream{stream});
-    if (kind == 11) add(op::RecordStream{device, stream}, op::Free{device}, op::Allocate{device});
-    if (kind == 12) add(op::Free{host}, op::Allocate{host});
-    if (kind == 13) add(op::HostCopy{BufferId(device.index + 2), host});
-    if (kind == 14) add(op::Copy{host, device, stream, true});
-    if (kind == 15) add(op::EmptyCache{});
-  }
-
-  void choose_machine() {
-    for (Figure* rate : {&machine.pinned_upload_rate, &machine.pinned_download_rate,
-                         &machine.pageable_upload_rate, &machine.disk_read_rate, &machine.pin_rate}) {
-      rate->value = 1e15 / (1 + below(2));
-    }
-    for (Figure* cost : {&machine.launch_cost, &machine.copy_call_cost, &machine.event_cost,
-                         &machine.wake_cost, &machine.device_malloc_cost}) {
-      cost->value = 1e-9 * below(2) * below(5);
-    }
-    machine.caching_allocators = below(2) == 0;
-    machine.copy_engines = 1 + below(2);
-    machine.launch_queue = below(2) * (1 + below(12));
-    machine.page_cache = static_cast<PageCache>(below(3));
-    if (below(3) == 0) machine.device_memory = kMB * (20 + below(60));
-    if (below(2) == 0) machine.ram = kMB * (15 + below(30));
-  }
-
-  std::mt19937 random_;
-};
 
 // Returns whether the engine skipped any pass.
 bool check_short_cuts(const Workload& workload, const Program& program, const Machine& machine) {
@@ -109,6 +24,37 @@ bool check_short_cuts(const Workload& workload, const Program& program, const Ma
   return skipped > 0;
 }
 
+auto spans_of(const Timeline& timeline) {
+  std::vector<std::tuple<TrackId, SpanKind, std::string, Nanoseconds, Nanoseconds>> spans;
+  for (const Span& span : timeline.spans)
+    spans.emplace_back(span.track, span.kind, span.name, span.start, span.end);
+  return spans;
+}
+
+// Looks at each nanosecond of the timeline.
+TimeSplit split_by_counting(const Timeline& timeline, Nanoseconds total) {
+  constexpr std::array kKinds{SpanKind::Kernel, SpanKind::Upload, SpanKind::Download, SpanKind::Pin,
+                              SpanKind::Disk};
+  std::vector<std::size_t> causes(total.count(), kKinds.size());
+  for (const Span& span : timeline.spans) {
+    const std::size_t cause = std::ranges::find(kKinds, span.kind) - kKinds.begin();
+    for (std::int64_t time = span.start.count(); time < span.end.count(); ++time)
+      causes.at(time) = std::min(causes.at(time), cause);
+  }
+  const auto time_of = [&](std::size_t cause) { return Nanoseconds(std::ranges::count(causes, cause)); };
+  return {time_of(0), time_of(1), time_of(2), time_of(3), time_of(4), time_of(5)};
+}
+
+bool engines_run_one_copy_at_a_time(const Timeline& timeline) {
+  std::vector<Span> spans = timeline.spans;
+  std::erase_if(spans,
+                [&](const Span& span) { return timeline.tracks[span.track].kind != TrackKind::Engine; });
+  std::ranges::sort(spans, {}, [](const Span& span) { return std::tuple(span.track, span.start, span.end); });
+  return std::ranges::adjacent_find(spans, [](const Span& first, const Span& next) {
+           return first.track == next.track && next.start < first.end;
+         }) == spans.end();
+}
+
 }  // namespace
 
 TEST_CASE("no short cut changes any result of a random program by a nanosecond or a byte") {
@@ -116,10 +62,34 @@ TEST_CASE("no short cut changes any result of a random program by a nanosecond o
   std::uint32_t with_skips = 0;
   for (std::uint32_t seed = 0; seed < kPrograms; ++seed) {
     INFO("seed " << seed);
-    const RandomProgram random(seed);
+    const RandomProgram random(seed, RandomProgram::Shape::Repeating);
     with_skips += check_short_cuts(random.workload, random.program, random.machine);
   }
   CHECK(with_skips > kPrograms / 2);
+}
+
+TEST_CASE("both devices give one timeline for a random program with threads, signals and timed work") {
+  constexpr std::uint32_t kPrograms = 3000;
+  std::uint32_t direct = 0;
+  for (std::uint32_t seed = 0; seed < kPrograms; ++seed) {
+    INFO("seed " << seed);
+    const RandomProgram random(seed, RandomProgram::Shape::Threaded);
+    Timeline by_events;
+    const Timing timing =
+        run_engine(random.workload, random.program, random.machine, kNoShortCuts, &by_events);
+    CHECK(timing.split == split_by_counting(by_events, timing.total));
+    CHECK(engines_run_one_copy_at_a_time(by_events));
+
+    Timeline timeline;
+    bool stayed_direct = false;
+    CHECK(run_engine(random.workload, random.program, random.machine, {.stayed_direct = &stayed_direct},
+                     &timeline) == timing);
+    CHECK((spans_of(timeline) == spans_of(by_events)));
+    direct += stayed_direct;
+  }
+  // The others have copies that overtake each other.
+  CHECK(direct > kPrograms / 2);
+  CHECK(kPrograms - direct > kPrograms / 20);
 }
 
 TEST_CASE("no short cut changes any result of a policy on a random workload") {
@@ -133,11 +103,7 @@ TEST_CASE("no short cut changes any result of a policy on a random workload") {
         kStreamed + ",low_cpu_mem_usage=true", std::string("prefetch:wrap=true"),
         std::string("prefetch:group=3,depth=2,streams=2")}) {
     INFO("seed " << seed << ", " << schedule);
-    try {
-      check_short_cuts(workload, lower(workload, schedule), machine);
-    } catch (const RejectedOptions&) {
-      continue;
-    }
+    check_short_cuts(workload, lower(workload, schedule), machine);
   }
 }
 
