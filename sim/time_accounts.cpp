@@ -120,17 +120,21 @@ void TimeAccounts::count_kinds_until(Nanoseconds time) {
     busy_[kind].push_back({time, time});  // spares the loop a test for the end
     next[kind] = busy_[kind].data();
   }
+  // Unrolled, the loops over the kinds keep their state in registers.
   for (;;) {
     Nanoseconds start = time;
+#pragma GCC unroll 5
     for (const TimeRange* range : next) start = std::min(start, range->start);
     if (start == time) break;
     Nanoseconds end = time;
     std::array<bool, kKinds> running{};
+#pragma GCC unroll 5
     for (std::size_t kind = 0; kind < Kinds; ++kind) {
       running[kind] = next[kind]->start == start;
       end = std::min(end, running[kind] ? next[kind]->end : next[kind]->start);
     }
     count(end - start, running);
+#pragma GCC unroll 5
     for (std::size_t kind = 0; kind < Kinds; ++kind) {
       if (!running[kind]) continue;
       next[kind]->start = end;
@@ -145,9 +149,12 @@ void TimeAccounts::count_kinds_until(Nanoseconds time) {
 }
 
 inline void TimeAccounts::count(Nanoseconds span, const std::array<bool, kKinds>& running) {
-  std::size_t first = 0;
-  while (!running[first]) ++first;
-  totals_.split.*kSplitParts[first] += span;
+#pragma GCC unroll 5
+  for (std::size_t kind = 0; kind < kKinds; ++kind) {
+    if (!running[kind]) continue;
+    totals_.split.*kSplitParts[kind] += span;
+    break;
+  }
   const auto runs = [&](Work work) { return running[static_cast<std::size_t>(work)]; };
   if (!runs(Work::Upload) && !runs(Work::Download)) return;
   totals_.copy_time += span;

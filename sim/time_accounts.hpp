@@ -20,14 +20,14 @@ class TimeAccounts {
   [[nodiscard]] bool counted_too_soon() const { return counted_too_soon_; }
 
   // Work of one kind must come in time order, unless the program has timed work.
-  void add(Work work, TimeRange range) {
+  [[gnu::always_inline]] void add(Work work, TimeRange range) {
     std::vector<TimeRange>& ranges = busy_[static_cast<std::size_t>(work)];
     if (!ranges.empty() && ranges.back().end == range.start) {
       ranges.back().end = range.end;
-    } else if (range.start < range.end) {
-      ranges.push_back(range);
+    } else {
+      if (range.start < range.end) ranges.push_back(range);
+      first_start_ = std::min(first_start_, range.start);
     }
-    first_start_ = std::min(first_start_, range.start);
     last_end_ = std::max(last_end_, range.end);
   }
   void add(SpanKind timed_work, TimeRange range);
