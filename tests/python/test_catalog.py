@@ -3,6 +3,7 @@
 import functools
 import gzip
 import json
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -12,6 +13,7 @@ import pytest
 
 from command_line import result
 from offsim.catalog import NAMES, RECIPES, record_config
+from offsim.catalog.fingerprint import PACKAGE, recorder_fingerprint
 from record_helpers import kernels, peak_bytes, steps
 
 CATALOG = Path(__file__).parents[2] / "workloads" / "catalog"
@@ -141,13 +143,34 @@ def test_two_block_has_the_sizes_that_its_widths_imply():
     assert workload["stages"] == [{"name": "model", "component": 0, "passes": [[0, 10]]}]
 
 
-def test_every_file_is_indexed_and_was_recorded_from_its_present_recipe():
+def test_every_file_is_indexed_and_was_recorded_from_its_present_recipe_by_the_present_recorder():
     index = json.loads((CATALOG / "index.json").read_text())
     assert {f"{stem}.json.gz" for stem in index} == {path.name for path in CATALOG.glob("*.gz")}
     assert {entry["name"] for entry in index.values()} == set(NAMES)
+    assert {entry["recorder"] for entry in index.values()} == {recorder_fingerprint()}, "run `./run catalog`"
     for stem, entry in index.items():
         assert entry["recipe"] == RECIPES[entry["name"]].fingerprint(), f"run `./run catalog {entry['name']}`"
         assert entry["settings"].items() <= load(stem)["settings"].items()
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "matters"),
+    [
+        ("recorder/kernels.py", "def flops(n):\n    return 3 * n\n", True),
+        ("recorder/kernels.py", "def flops(n):\n    return 2 + n\n", True),
+        ("recorder/added.py", "LIMIT = 0\n", True),
+        ("catalog/pipelines.py", "LIMIT = 0\n", True),
+        ("recorder/kernels.py", 'def flops(\n  n,\n):\n  """Two each."""\n  return (2*n)  # why\n', False),
+        ("catalog/recipes.py", "LIMIT = 0\n", False),
+    ],
+)
+def test_the_recorder_fingerprint_follows_code_and_not_its_layout(tmp_path, file, source, matters):
+    for folder in "catalog", "recorder":
+        shutil.copytree(PACKAGE / folder, tmp_path / folder)
+    (tmp_path / "recorder/kernels.py").write_text("def flops(n):\n    return 2 * n\n")
+    before = recorder_fingerprint(tmp_path)
+    (tmp_path / file).write_text(source)
+    assert (recorder_fingerprint(tmp_path) != before) == matters
 
 
 @pytest.mark.parametrize("name", ["two-block", "sd15"])  # the quickest to record

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from offsim.catalog import NAMES, record_recipe
+from offsim.catalog.fingerprint import recorder_fingerprint
 from offsim.catalog.recipes import RECIPES
 from offsim.catalog.settings import as_text
 from offsim.files import Json, json_bytes, write_own_file
@@ -24,7 +25,7 @@ def _summary(workload: Json, fingerprint: str) -> Json:
     summary["settings"] = {
         key: text for key, text in workload["settings"].items() if key != "passes_per_step"
     }
-    return summary | {"recipe": fingerprint, "components": components}
+    return summary | {"recipe": fingerprint, "recorder": recorder_fingerprint(), "components": components}
 
 
 def _record_into(folder: Path, name: str) -> None:

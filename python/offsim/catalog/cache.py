@@ -8,6 +8,7 @@ import os
 import zlib
 from pathlib import Path
 
+from offsim.catalog.fingerprint import recorder_fingerprint
 from offsim.catalog.recipe import Recipe
 from offsim.catalog.settings import Settings, as_text
 from offsim.files import Json, json_bytes, write_own_file
@@ -23,13 +24,8 @@ def cache_folder() -> Path:
 
 
 def cache_file(recipe: Recipe, settings: Settings) -> Path:
-    package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("catalog/*.py"), *package.glob("recorder/**/*.py")])
-    key = hashlib.sha256(
-        json.dumps([recipe.fingerprint(), as_text(settings), *map(_release, LIBRARIES)]).encode()
-    )
-    for source in sources:
-        key.update(source.read_bytes())
+    inputs = [recipe.fingerprint(), recorder_fingerprint(), as_text(settings), *map(_release, LIBRARIES)]
+    key = hashlib.sha256(json.dumps(inputs).encode())
     return cache_folder() / f"{key.hexdigest()[:32]}.json.gz"
 
 
