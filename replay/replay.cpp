@@ -155,7 +155,7 @@ Replay Replayer::replay(const Program& program, const ReplayOptions& options) tr
   replay.groups = compare_groups(calls, predicted, stamped.kernel_ends);
   if (options.trace) {
     replay.timeline.source = "predicted, and " + stamped.timeline.source;
-    replay.timeline.gpus = predicted.gpus;
+    replay.timeline.gpus = {{.name = backend_.device(), .memory = predicted.gpus.front().memory}};
     append(replay.timeline, predicted, "predicted ");
     append(replay.timeline, stamped.timeline, "measured ");
   }

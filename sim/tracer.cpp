@@ -10,7 +10,8 @@ namespace offsim {
 
 void Tracer::start(Timeline& timeline, const Machine& machine, Nanoseconds origin) {
   timeline = {.source = "simulated on " + machine.name};
-  timeline.gpus.push_back({.name = machine.name, .memory = machine.device_memory.value_or(Bytes())});
+  timeline.gpus.push_back(
+      {.name = "simulated " + machine.name, .memory = machine.device_memory.value_or(Bytes())});
   timeline_ = &timeline;
   origin_ = origin;
   for (std::size_t thread = 0; thread <= program_.threads.size(); ++thread) {

@@ -11,9 +11,9 @@ namespace offsim {
 namespace {
 
 // What the names of the presets' own cards hold besides the model. Any other word marks another card.
-// A GH200 is named by the RAM of its CPU.
-constexpr std::array<std::string_view, 9> kWordsOfFullCards{"nvidia", "geforce", "tesla", "sxm4", "sxm5",
-                                                            "80gb",   "hbm3",    "120gb", "480gb"};
+// A GH200 is named by the RAM of its CPU, and a simulation's run file names its GPU "simulated h100".
+constexpr std::array<std::string_view, 10> kWordsOfFullCards{
+    "nvidia", "geforce", "tesla", "sxm4", "sxm5", "80gb", "hbm3", "120gb", "480gb", "simulated"};
 
 std::vector<std::string> words_of_name(std::string_view name) {
   std::string text = lowercase(name);

@@ -1,6 +1,8 @@
 """Exports of a whole pipeline in the real tools that read them."""
 
+import sqlite3
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -71,11 +73,13 @@ def test_holistic_trace_analysis_joins_each_kernel_of_a_pipeline_to_its_call(tmp
 
 
 def test_nsys_ai_finds_the_gpu_and_the_kernels_of_a_pipeline(tmp_path):
-    from nsys_ai import profile
+    from nsys_ai.profile import Profile
 
     got = result("simulate", *PIPELINE, "--gpu", "h100", "--trace", tmp_path / "trace.sqlite")
-    with profile.open(str(tmp_path / "trace.sqlite")) as loaded:
+    # Given a path, it would have DuckDB download an extension before it fell back to sqlite3.
+    with closing(sqlite3.connect(tmp_path / "trace.sqlite")) as database:
+        loaded = Profile._from_conn(database)
         gpu = loaded.meta.gpu_info[0]
-        assert (gpu.name, gpu.memory_bytes) == ("h100", 81559 << 20)
+        assert (gpu.name, gpu.memory_bytes) == ("simulated h100", 81559 << 20)
         kernel_ns = sum(kernel["end"] - kernel["start"] for kernel in loaded.kernels(0))
     assert kernel_ns / 1e9 == pytest.approx(got["time_split"]["compute_s"], abs=1e-9)

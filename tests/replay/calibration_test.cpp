@@ -77,6 +77,7 @@ TEST_CASE("a GPU's name finds its preset, and not one that it merely contains") 
   CHECK(preset_of_device("NVIDIA GeForce RTX 4090") == "rtx-4090");
   CHECK(preset_of_device("NVIDIA GH200 480GB") == "gh200");
   CHECK(preset_of_device("NVIDIA L40S") == "l40s");
+  CHECK(preset_of_device("simulated rtx-3060") == "rtx-3060");
   CHECK(preset_of_device("Tesla T4") == "t4");
   CHECK_FALSE(related_preset("NVIDIA RTX A1000").has_value());
 }
