@@ -152,7 +152,7 @@ def test_a_weight_that_an_array_can_write_runs_on_demand_until_the_array_is_gone
         assert applied.on_demand_bytes == 2 * 8 * 8 * 4
 
 
-@pytest.mark.parametrize("part", ["", "layers.1", "layers.2"])
+@pytest.mark.parametrize("part", ["layers", "layers.2"])
 def test_a_cast_takes_effect_and_the_cast_back_returns_to_the_plan(part, tmp_path):
     subject = layers_subject(tmp_path)
     with planned(subject, "cuda", **MIXED) as (gpu, applied):
@@ -160,8 +160,10 @@ def test_a_cast_takes_effect_and_the_cast_back_returns_to_the_plan(part, tmp_pat
         for model in subject.model, subject.reference:
             model.get_submodule(part).half().float()
         assert (steady_state(subject, gpu), applied.on_demand_bytes) == (before, 0)
-        subject.model.double(), subject.reference.double()
-        with pytest.warns(offsim.PlanWarning, match="no longer has the size that was planned"):
+        subject.reference.double()
+        with pytest.warns(offsim.PlanWarning, match="layers.2.weight .* takes device memory beyond"):
+            subject.model.double()
+        with pytest.warns(offsim.PlanWarning, match="layers.0.weight .* uploaded on demand"):
             subject.check(lambda it: it(X.double()))
         subject.model.float(), subject.reference.float()
         assert steady_state(subject, gpu) == before
@@ -235,6 +237,14 @@ def test_an_address_stays_valid_while_other_modules_run_and_a_write_to_it_is_kep
     subject = layers_subject(tmp_path, forward, state=nn.Parameter(torch.ones(8)))
     with planned(subject, "cuda", depth=0):
         subject.check()
+
+
+def test_a_write_from_one_planned_model_to_another_takes_effect(tmp_path):
+    source, target = layers_subject(tmp_path), layers_subject(tmp_path)
+    with planned(source, "cpu"), planned(target, "cpu", **MIXED):
+        for ours, theirs in (source.model, target.model), (source.reference, target.reference):
+            torch.mul(ours.layers[0].weight, 2, out=theirs.layers[1].weight)
+        target.check()
 
 
 def test_what_cannot_take_effect_is_refused_and_changes_nothing(tmp_path):

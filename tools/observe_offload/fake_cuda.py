@@ -99,6 +99,9 @@ class FakeCuda:
         self.current = self.streams[0]
         self.compute_streams = {0}  # whose pools also give out activations
         self._blocks: dict[int, Block] = {}
+        self._found: weakref.WeakKeyDictionary[torch.UntypedStorage, Block | None] = (
+            weakref.WeakKeyDictionary()
+        )
         self._queued_reads: dict[Access, int] = {}  # of registered memory, by uploads
         self.computed_on_device: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = (
             weakref.WeakKeyDictionary()
@@ -118,7 +121,9 @@ class FakeCuda:
         start, size = storage.data_ptr(), storage.nbytes()
         if size == 0 or start in self._blocks:
             return
-        block = self._blocks[start] = Block(range(start, start + size), pool, is_pinned)
+        block = self._blocks[start] = self._found[storage] = Block(
+            range(start, start + size), pool, is_pinned
+        )
         weakref.finalize(storage, self._free, start).atexit = False
         if pool is None:
             return
@@ -146,9 +151,11 @@ class FakeCuda:
             block.pool.retired[key] = max(time, block.pool.retired.get(key, 0))
 
     def block_of(self, tensor: Tensor) -> Block | None:
-        address = TensorBase.data_ptr(tensor) if tensor.numel() and not tensor.is_meta else -1
-        blocks = list(self._blocks.values())  # the garbage collector may free one meanwhile
-        return next((block for block in blocks if address in block.addresses), None)
+        if (storage := TensorBase.untyped_storage(tensor)) not in self._found:
+            address = -1 if tensor.is_meta or not storage.nbytes() else storage.data_ptr()
+            blocks = list(self._blocks.values())  # the garbage collector may free one meanwhile
+            self._found[storage] = next((block for block in blocks if address in block.addresses), None)
+        return self._found[storage] if tensor.numel() else None
 
     def is_on_device(self, tensor: Tensor) -> bool | None:
         """None for one that could be anywhere, such as a test's input."""
@@ -364,7 +371,7 @@ class Kernels(TorchDispatchMode):
         if func.__name__.startswith("_foreach_"):  # their kernels count their writes, but not under a mode
             torch.autograd.graph.increment_version(written)
         result = func(*args, **(kwargs or {}))
-        for tensor in tensors_in(result) if on_device is not None else ():
-            if not any(tensor is each for each in operands):
+        for tensor in tensors_in(result):
+            if on_device is not None and not any(tensor is each for each in operands):
                 self.gpu.computed_on_device[TensorBase.untyped_storage(tensor)] = on_device
         return result

@@ -16,7 +16,7 @@ from offsim.runtime.tensor_classes import TensorClasses
 from offsim.runtime.weights import Owners, Weight
 
 # Their results are Python's values, or they copy between devices themselves.
-HOST_FUNCTIONS = RAW_METHODS | {"__format__", "__repr__", "copy_", "item", "tolist"}
+HOST_FUNCTIONS = RAW_METHODS | {"__repr__", "copy_", "item", "tolist"}
 SHAPED_LIKE_ANOTHER = frozenset({"expand_as", "reshape_as", "view_as"})
 
 

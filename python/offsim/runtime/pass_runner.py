@@ -157,8 +157,8 @@ class PassRunner:
             return method(*args, **kwargs)
         finally:
             for tensor, bound_class in classes:
-                weight = self._owners.by_tensor.get(id(tensor))
-                if weight is None or weight in self.interpreter.bound:
+                owner = self._owners.by_tensor.get(id(tensor))
+                if owner is None or owner in self.interpreter.bound:
                     tensor.__class__ = bound_class
 
     def use_away(self, call: Call) -> Any:

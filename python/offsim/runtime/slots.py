@@ -60,11 +60,11 @@ class Slot:
         return self.users() > 1
 
     def holds(self, tensor: Tensor) -> bool:
-        return storage_key(tensor) == self.key
+        return bool(storage_key(tensor) == self.key)
 
     def take_over(self, view: Tensor) -> None:
         """Points a view of another slot at the same elements of this one."""
-        repoint(view, _view(self._storage, view.dtype, view.storage_offset(), view.shape, view.stride()))
+        repoint(view, _view(self._storage, view.dtype, int(view.storage_offset()), view.shape, view.stride()))
 
     def move_to(self, target: Slot) -> None:
         """Copies the contents, and takes every view along. It searches all objects, so it must be rare."""

@@ -87,6 +87,7 @@ def _subclass(prefix: str, base: type[Tensor], members: dict[str, Any]) -> type[
     copying: dict[str, Any] = {"__new__": lambda _, *args, **kwargs: base(*args, **kwargs)}
     if base is Tensor:
         copying["__deepcopy__"] = lambda self, memo: memo.setdefault(id(self), self.data.clone())
+        copying["__format__"] = lambda self, spec: format(_plain(self), spec)
         copying["__reduce_ex__"] = lambda self, protocol: _plain(self).__reduce_ex__(protocol)
     return type(prefix + base.__name__, (base,), members | copying)
 
@@ -118,13 +119,17 @@ def _away_members(handler: Handler) -> dict[str, Any]:
                 return func(*args, **(kwargs or {}))
             if name == "__set__" and attribute == "data":
                 return handler.assign(*args)
-            if name in RESHAPING_METHODS and isinstance(args[0], cls) and args[0]._base is None:
+            if name in RESHAPING_METHODS and type(args[0]) is cls and args[0]._base is None:
                 _refuse_reshaping()
             # `detach` is `.data` with the weight's count of writes.
             func = Tensor.detach if name == "data" else func
-            return handler.use_away(Call(name, func, args, kwargs or {}))
+            call = Call(name, func, args, kwargs or {})
+            written = call.written() if len(types) > 1 else []
+            if written and getattr(written[0], "_plan", handler) is not handler:
+                return NotImplemented  # the plan whose weight is written must see it
+            return handler.use_away(call)
 
-    return {"__torch_function__": classmethod(intercept), "set_": _refuse_reshaping}
+    return {"__torch_function__": classmethod(intercept), "set_": _refuse_reshaping, "_plan": handler}
 
 
 def _bound_members(handler: Handler, view_class: Callable[[], type[Tensor]]) -> dict[str, Any]:
