@@ -225,6 +225,20 @@ def test_raw_kernels_hold_their_weights_only_while_their_module_runs(tmp_path):
 
 
 @pytest.mark.usefixtures("departing")
+@pytest.mark.parametrize(
+    "view", [lambda it: it.data, lambda it: it.contiguous(), lambda it: it.movedim(0, 0)]
+)
+def test_the_address_of_a_view_outlives_the_view(view, tmp_path):
+    def forward(self, x):
+        addresses = [view(layer.bias).data_ptr() for layer in self.layers]
+        return x + torch.tensor([array_at(it, x[0]).tolist() for it in addresses]).sum(0)
+
+    subject = layers_subject(tmp_path, forward)
+    with planned(subject, "cuda"):
+        subject.check()
+
+
+@pytest.mark.usefixtures("departing")
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_an_address_stays_valid_while_other_modules_run_and_a_write_to_it_is_kept(is_recorded, tmp_path):
     def forward(self, x):

@@ -359,8 +359,8 @@ class Kernels(TorchDispatchMode):
         without_kernel = aten.set_, aten.empty, aten.empty_like, aten._has_compatible_shallow_copy_type
         if func is aten.copy_.default and self.gpu.transfer(args[0], args[1], not any(args[2:])):
             return func(*args, **(kwargs or {}))
-        if func.is_view and func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
-            # Inference mode hands these over whole, and below a mode their results would not be views.
+        if func.is_view and not func.has_kernel_for_dispatch_key(DispatchKey.ADInplaceOrView):
+            # Inference mode hands `flatten` and its like over whole, and here they would make no views.
             with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
                 return func(*args, **(kwargs or {}))
         if func.is_view or func.overloadpacket in without_kernel:

@@ -42,9 +42,10 @@ class Loans:
             if weight.is_away():
                 self.borrow(weight)
         result = run_on_bound(call)
-        results = tensors_in(result)
+        # Other views have a class that reports when their address is taken.
+        plain = [tensor for tensor in tensors_in(result) if type(tensor) is Tensor]
         for weight in weights:
-            if weight in self.holders and weight.slot and any(map(weight.slot.holds, results)):
+            if weight in self.holders and weight.slot and any(map(weight.slot.holds, plain)):
                 self._hold(weight)
         return result
 

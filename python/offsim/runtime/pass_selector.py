@@ -51,9 +51,10 @@ class PassSelector:
     def _routine(self, stage: int, index: int) -> Routine:
         """The last pass makes way for the next stage. Further ones continue the steady cycle before it."""
         passes = self._stages[stage].passes
-        routine = self._continuing(passes, index)
-        is_last = index == self._lengths[stage] - 1 and routine.calls == passes[-1].calls
-        return passes[-1] if is_last or index == len(passes) - 1 == self._lengths[stage] - 1 else routine
+        routine, length = self._continuing(passes, index), self._lengths[stage]
+        if index == length - 1 and (length == len(passes) or routine.calls == passes[-1].calls):
+            return passes[-1]
+        return routine
 
     def _continuing(self, passes: list[Routine], index: int) -> Routine:
         last = len(passes) - 1
