@@ -6,6 +6,10 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "offsim/api/outputs.hpp"
+#include "offsim/api/render/run_report.hpp"
+#include "offsim/api/runs.hpp"
+#include "offsim/api/timeline_files.hpp"
 #include "offsim/core/encoding.hpp"
 #include "offsim/core/file_streams.hpp"
 #include "offsim/core/files.hpp"
@@ -15,10 +19,6 @@
 #include "offsim/profiler/analysis/exported_waits.hpp"
 #include "offsim/profiler/analysis/run_workload.hpp"
 #include "offsim/profiler/load_run.hpp"
-#include "offsim/api/outputs.hpp"
-#include "offsim/api/runs.hpp"
-#include "offsim/api/timeline_files.hpp"
-#include "offsim/api/render/run_report.hpp"
 
 namespace offsim::inline api {
 namespace {
@@ -26,7 +26,8 @@ namespace {
 constexpr int kNewestReportedResult = 1;
 
 // What `sweep RUN` prints.
-void add_estimates_from_run(Report& report, const recorded::Activity& activity, const std::string& input, Context& context) {
+void add_estimates_from_run(Report& report, const recorded::Activity& activity, const std::string& input,
+                            Context& context) {
   const Workload workload = recorded::workload_from_uploads(activity, input);
   const Machine machine = fitted_machine(activity, std::nullopt, context);
   const Json heading = result_json("sweep", workload, machine);

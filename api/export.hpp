@@ -8,8 +8,8 @@
 
 namespace offsim::inline api {
 
-// Writes a run or a trace for a viewer, or one of those or a result as a report; the ending of `output` chooses.
-// Gives the timeline, which a result lacks.
+// Writes a run or a trace for a viewer, or one of those or a result as a report; the ending of `output`
+// chooses. Gives the timeline, which a result lacks.
 std::optional<Timeline> export_file(const std::string& input, const std::string& output, Context& context);
 
 }  // namespace offsim::inline api

@@ -30,8 +30,9 @@ Workload named_workload(WorkloadRequest& request, Context& context) {
                                     : load_workload(name);
   for (const auto& [setting, value] : request.shape) {
     if (workload.settings.contains(setting) && workload.settings.at(setting) == value) continue;
-    throw InputError(fmt::format("{}: {} cannot change what is already recorded; give a catalog name or a config",
-                                 name, option_of_setting(setting)));
+    throw InputError(
+        fmt::format("{}: {} cannot change what is already recorded; give a catalog name or a config", name,
+                    option_of_setting(setting)));
   }
   return workload;
 }
@@ -46,14 +47,16 @@ std::int64_t passes_per_step(const Workload& workload) {
 void set_denoising_steps(Workload& workload, std::int64_t steps, Context& context) {
   const std::int64_t per_step = passes_per_step(workload);
   if (per_step > 1) {
-    context.note(fmt::format("in this pipeline a step is {} passes, so --steps {} runs {}; step_s is one pass",
-                             per_step, steps, steps * per_step));
+    context.note(
+        fmt::format("in this pipeline a step is {} passes, so --steps {} runs {}; step_s is one pass",
+                    per_step, steps, steps * per_step));
   }
   const Stage& repeated = workload.stages[workload.repeated_stage];
   for (const Stage& stage : workload.stages) {
-    if (&stage == &repeated || !(stage.name.starts_with("transformer") || stage.name.starts_with("unet"))) continue;
-    context.note(fmt::format("--steps changes the stage {}; {} keeps its {} passes", repeated.name, stage.name,
-                             stage.passes.size()));
+    if (&stage == &repeated || !(stage.name.starts_with("transformer") || stage.name.starts_with("unet")))
+      continue;
+    context.note(fmt::format("--steps changes the stage {}; {} keeps its {} passes", repeated.name,
+                             stage.name, stage.passes.size()));
   }
   set_steps(workload, steps * per_step);
 }
@@ -62,24 +65,27 @@ void refuse_branches_in_one_graph(const WorkloadRequest& request, const Workload
   if (!request.compile || !request.compile->fullgraph) return;
   const CompileSettings& compile = *request.compile;
   if (request.cache && request.cache->syncs && compile.mode == CompileMode::Full) {
-    throw InputError(
-        fmt::format("--fullgraph raises where {} branches on a tensor; leave it out, or use --compile regional",
-                    request.cache->method));
+    throw InputError(fmt::format(
+        "--fullgraph raises where {} branches on a tensor; leave it out, or use --compile regional",
+        request.cache->method));
   }
   // The branch that skips idle experts takes their counts to NumPy and loops over them.
   const auto form = workload.settings.find("experts");
   if (form == workload.settings.end() || form->second != "skip" || !compile.blocks.empty()) return;
   const std::string& main = workload.components[workload.stages[workload.repeated_stage].component].name;
-  if (main.starts_with("transformer") && (compile.components.empty() || std::ranges::count(compile.components, main) > 0))
-    throw InputError("--fullgraph raises where HiDream skips idle experts; leave it out, or give --experts all");
+  if (main.starts_with("transformer") &&
+      (compile.components.empty() || std::ranges::count(compile.components, main) > 0))
+    throw InputError(
+        "--fullgraph raises where HiDream skips idle experts; leave it out, or give --experts all");
 }
 
 void refuse_too_many_draws(const Workload& workload) {
   std::size_t passes = 0;
   for (const Stage& stage : workload.stages) passes += stage.passes.size();
   if (passes <= kMostDrawnPasses) return;
-  throw InputError(fmt::format("{} passes are above the limit of {} drawn at random; give fewer --steps or --calls",
-                               passes, kMostDrawnPasses));
+  throw InputError(
+      fmt::format("{} passes are above the limit of {} drawn at random; give fewer --steps or --calls",
+                  passes, kMostDrawnPasses));
 }
 
 void store_and_compile(const WorkloadRequest& request, Workload& workload) {
@@ -91,9 +97,9 @@ Workload drawn_workload(const WorkloadRequest& request, Workload workload, std::
   if (request.routing) draw_routing(workload, *request.routing, seed);
   if (const auto& cache = request.cache) {
     const CacheHits tally = add_step_cache(workload, *cache, seed);
-    workload.assumptions.push_back(
-        fmt::format("Cache hits are assumed, not recorded: {} hits in {} of {} steps{}.", cache->method, tally.hits,
-                    tally.steps, cache->pattern.empty() ? fmt::format(", drawn at random (seed {})", seed) : ""));
+    workload.assumptions.push_back(fmt::format(
+        "Cache hits are assumed, not recorded: {} hits in {} of {} steps{}.", cache->method, tally.hits,
+        tally.steps, cache->pattern.empty() ? fmt::format(", drawn at random (seed {})", seed) : ""));
   }
   store_and_compile(request, workload);
   return workload;
@@ -102,7 +108,8 @@ Workload drawn_workload(const WorkloadRequest& request, Workload workload, std::
 Workload drawn_at_random(const WorkloadRequest& request, Workload undrawn) {
   refuse_too_many_draws(undrawn);
   const auto shared = std::make_shared<const Workload>(std::move(undrawn));
-  Drawing drawing{request.seed, [request, shared](std::uint32_t seed) { return drawn_workload(request, *shared, seed); }};
+  Drawing drawing{request.seed,
+                  [request, shared](std::uint32_t seed) { return drawn_workload(request, *shared, seed); }};
   Workload workload = drawing.draw(request.seed);
   drawing.other_paths = paths_to_check(*shared, request.routing, request.cache,
                                        [&](Workload& path) { store_and_compile(request, path); });

@@ -24,7 +24,8 @@ Machine base_machine(const MachineRequest& request, const Workload& workload, Co
 // On a real GPU, a bare 12 is a forgotten unit.
 Bytes checked_limit(Bytes bytes, std::string_view option, const Machine& machine) {
   if (bytes > Bytes(0) && (bytes >= kKiB || machine.context == Bytes(0))) return bytes;
-  throw InputError(fmt::format("{} is \"{}\"; give a size with its unit, such as 12GiB", option, bytes.count()));
+  throw InputError(
+      fmt::format("{} is \"{}\"; give a size with its unit, such as 12GiB", option, bytes.count()));
 }
 
 }  // namespace
@@ -43,12 +44,14 @@ Machine load(const MachineRequest& request, const Workload& workload, Context& c
   if (request.memory) machine.device_memory = checked_limit(*request.memory, "--memory", machine);
   if (request.ram) machine.ram = checked_limit(*request.ram, "--ram", machine);
   if (request.pinned)
-    machine.pinned_limit = *request.pinned == Bytes(0) ? Bytes(0) : checked_limit(*request.pinned, "--pinned", machine);
+    machine.pinned_limit =
+        *request.pinned == Bytes(0) ? Bytes(0) : checked_limit(*request.pinned, "--pinned", machine);
   if (request.page_cache) machine.page_cache = *request.page_cache;
   if (const auto factor = request.compute_scale) {
     if (!(*factor > 0)) throw InputError("--compute-scale is 0; give a factor above zero");
     Figure& scale = machine.compute_scale;
-    scale = {scale.value * *factor, scale.slow * *factor, scale.fast * *factor, Basis::Given, "--compute-scale"};
+    scale = {scale.value * *factor, scale.slow * *factor, scale.fast * *factor, Basis::Given,
+             "--compute-scale"};
   }
   if (request.resident_time) match_resident_time(machine, workload, *request.resident_time);
   return machine;

@@ -33,12 +33,16 @@ Lowered lower_for_hooks(const Schedule& schedule, LowerOptions options, Context&
   const Watching watching(context.watch);
   const bool is_plan = schedule.is_plan();
   if (!is_plan && !options.workload) {
-    throw InputError(fmt::format("{}: is no plan file, and a policy needs the model's call order; give its recording as the workload", schedule.text()));
+    throw InputError(fmt::format(
+        "{}: is no plan file, and a policy needs the model's call order; give its recording as the workload",
+        schedule.text()));
   }
   const std::string text = is_plan ? schedule.plan_json() : "";
-  Workload workload = options.workload ? std::move(*options.workload) : plan_workload(text, schedule.plan_origin());
+  Workload workload =
+      options.workload ? std::move(*options.workload) : plan_workload(text, schedule.plan_origin());
   if (options.steps) set_steps(workload, *options.steps);
-  Plan decisions = is_plan ? parse_plan(workload, text, schedule.plan_origin()) : Plan{.policy = schedule.text()};
+  Plan decisions =
+      is_plan ? parse_plan(workload, text, schedule.plan_origin()) : Plan{.policy = schedule.text()};
   const std::set<ModuleId> whole = find_whole_modules(options.whole, workload);
 
   Lowered result{.workload = as_hooks_see(std::move(workload), whole), .policy = decisions.policy};

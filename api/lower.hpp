@@ -18,8 +18,8 @@ struct LowerOptions {
 };
 
 struct Lowered {
-  Workload workload;  // as hooks see it
-  Program program;    // without activations
+  Workload workload;   // as hooks see it
+  Program program;     // without activations
   std::string policy;  // the schedule, unless it is a plan of single decisions
   Refit refit;
   std::vector<Hazard> hazards;

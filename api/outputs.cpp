@@ -6,15 +6,15 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "offsim/api/runs.hpp"
+#include "offsim/api/timeline_files.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/flags_report.hpp"
 #include "offsim/notebooks_export/report/report.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
+#include "offsim/profiler/run_file.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/plan/bound.hpp"
-#include "offsim/api/runs.hpp"
-#include "offsim/api/timeline_files.hpp"
-#include "offsim/profiler/run_file.hpp"
 
 namespace offsim::inline api {
 namespace {
@@ -29,7 +29,7 @@ bool has_report_ending(const std::string& path, std::string_view ending) {
 }
 
 // A report reads a result in the same way whether it was just computed or comes from a file.
-JsonFile as_result_file(const Json& result) { return {dump_json(result, -1), "the result"}; }
+JsonFile as_result_file(const Json& result) { return JsonFile::of_value(result, "the result"); }
 
 Json outcome_for_report(const Prediction& prediction) {
   return prediction.passes.size() > kMostReportedPasses ? summary_json(prediction)
@@ -86,7 +86,8 @@ Outputs::Outputs(const OutputPaths& paths, Context& context) : context_(context)
   reports_.push_back(*paths.report);
 }
 
-void Outputs::write_timeline(const Timeline& timeline, const Workload* workload, const Machine* machine) const {
+void Outputs::write_timeline(const Timeline& timeline, const Workload* workload,
+                             const Machine* machine) const {
   if (viewer_trace_) export_timeline(*viewer_trace_, timeline, context_);
   if (!run_file_) return;
   recorded::Run run = run_of(timeline);
@@ -156,7 +157,7 @@ void Outputs::write(const Workload& workload, const Machine& machine, const Swee
 }
 
 void Outputs::write_with_run(Report& report, const Workload& workload, const Machine& machine,
-                                  const Program* program) const {
+                             const Program* program) const {
   Timeline timeline;
   if (program != nullptr && count_run_operations(*program) > kMostTracedOperations) {
     constexpr std::string_view kNote = "the run is too long for a report's timeline; fewer --steps give one";

@@ -23,8 +23,8 @@ struct OutputPaths {
   std::optional<std::string> run_file;
 };
 
-// The files that a job's answer goes to. Constructing it refuses a wrong ending; core/file_guard.hpp refuses the
-// rest. Without any, writing does nothing.
+// The files that a job's answer goes to. Constructing it refuses a wrong ending; core/file_guard.hpp refuses
+// the rest. Without any, writing does nothing.
 class Outputs {
  public:
   Outputs(const OutputPaths& paths, Context& context);

@@ -1,9 +1,7 @@
 #include "offsim/api/python_process.hpp"
 
-
 #include <cstdlib>
 #include <filesystem>
-
 
 namespace offsim::inline api {
 namespace {
@@ -33,6 +31,5 @@ ChildProcess python_process() {
   child.variables["PYTHONSAFEPATH"] = "1";  // a model's folder may hold code, which must not be imported
   return child;
 }
-
 
 }  // namespace offsim::inline api

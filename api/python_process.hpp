@@ -4,7 +4,8 @@
 
 namespace offsim::inline api {
 
-// The start of a command line for the Python that has the offsim package: OFFSIM_PYTHON, else a checkout's own.
+// The start of a command line for the Python that has the offsim package: OFFSIM_PYTHON, else a checkout's
+// own.
 ChildProcess python_process();
 
 }  // namespace offsim::inline api

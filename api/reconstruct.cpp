@@ -17,7 +17,8 @@ namespace {
 recorded::UnknownWaits read_unknown_waits(const Schedule& schedule) {
   const std::vector<OptionSpec> specs{switch_option("infer_waits", false, "")};
   return Options(recorded::kAsRecorded, specs, schedule.parts().front().settings).flag("infer_waits")
-             ? recorded::UnknownWaits::InferFromStarts : recorded::UnknownWaits::GuessFromCalls;
+             ? recorded::UnknownWaits::InferFromStarts
+             : recorded::UnknownWaits::GuessFromCalls;
 }
 
 // The highest sample of the run's counters whose name ends so; 0 where it has none.
@@ -88,14 +89,15 @@ Fidelity fidelity_of(const recorded::Activity& activity, const recorded::Unknown
 
 bool is_as_recorded(const Schedule& schedule) {
   const std::vector<SchedulePart> parts = schedule.parts();
-  return parts.size() == 1 && same_name(parts.front().policy, recorded::kAsRecorded) && schedule.own_policy() == nullptr;
+  return parts.size() == 1 && same_name(parts.front().policy, recorded::kAsRecorded) &&
+         schedule.own_policy() == nullptr;
 }
 
 Reconstructed reconstruct(const std::string& path, const Schedule& schedule, const recorded::WhatIf& what_if,
                           bool wants_timeline, Context& context) {
   const Watching watching(context.watch);
-  if (std::error_code absent;
-      !std::filesystem::exists(path, absent) || (path.ends_with(".csv") && !recorded::is_run_or_trace(path))) {
+  if (std::error_code absent; !std::filesystem::exists(path, absent) ||
+                              (path.ends_with(".csv") && !recorded::is_run_or_trace(path))) {
     throw InputError(
         fmt::format("{}: no run file or trace of that name, which as-recorded needs; offsim import and "
                     "offsim record write run files",

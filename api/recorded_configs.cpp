@@ -5,14 +5,14 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "offsim/api/load.hpp"
+#include "offsim/api/python_process.hpp"
 #include "offsim/core/encoding.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/temporary.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/child_process.hpp"
 #include "offsim/workloads/load.hpp"
-#include "offsim/api/load.hpp"
-#include "offsim/api/python_process.hpp"
 
 namespace offsim::inline api {
 namespace {

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-
 #include "offsim/api/simulate.hpp"
 #include "offsim/replay/backends.hpp"
 #include "offsim/replay/calibration/calibrate.hpp"
@@ -11,7 +10,8 @@
 
 namespace offsim::inline api {
 
-Replayed replay(const Workload& workload, const Schedule& schedule, const ReplayRequest& request, Context& context) {
+Replayed replay(const Workload& workload, const Schedule& schedule, const ReplayRequest& request,
+                Context& context) {
   const Watching watching(context.watch);
   // Refuses a mistake before a minute of calibration.
   if (!is_plan_to_make(schedule)) check_timeline_size(lower(workload, schedule));
@@ -22,8 +22,10 @@ Replayed replay(const Workload& workload, const Schedule& schedule, const Replay
     context.note_all(calibration.notes);
     machine.base = calibration.machine;
   }
-  Replayed result{.backend = std::string(backend->name()), .device = backend->device(),
-                  .scale = request.scale.value_or(1), .target = load(machine, workload, context)};
+  Replayed result{.backend = std::string(backend->name()),
+                  .device = backend->device(),
+                  .scale = request.scale.value_or(1),
+                  .target = load(machine, workload, context)};
   result.program = lower(workload, for_machine(workload, schedule, result.target, context));
   if (!request.scale && result.backend == "host") {
     result.scale = host_scale(workload, result.target);
@@ -35,7 +37,8 @@ Replayed replay(const Workload& workload, const Schedule& schedule, const Replay
   result.model = replayer.model();
   context.note_all(result.replay.prediction.notes);
   if (result.replay.details_disturbed && !result.replay.inconclusive)
-    context.note("the run that timed each block was disturbed, so only the passes and the total can be believed");
+    context.note(
+        "the run that timed each block was disturbed, so only the passes and the total can be believed");
   return result;
 }
 

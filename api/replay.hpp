@@ -27,6 +27,7 @@ struct Replayed {
   Replay replay;
 };
 
-Replayed replay(const Workload& workload, const Schedule& schedule, const ReplayRequest& request, Context& context);
+Replayed replay(const Workload& workload, const Schedule& schedule, const ReplayRequest& request,
+                Context& context);
 
 }  // namespace offsim::inline api

@@ -97,14 +97,17 @@ void store_origin(recorded::Run& run, const Workload& workload, const Machine& m
   Workload once = eager_workload(workload);
   const std::size_t calls = once.stages.back().call + 1;
   once.stages.resize(once.stages.size() / calls);
-  Json options{{"calls", calls}, {"repeated_stage", once.repeated_stage % once.stages.size()}, {"period", once.period}};
+  Json options{{"calls", calls},
+               {"repeated_stage", once.repeated_stage % once.stages.size()},
+               {"period", once.period}};
   if (is_compiled(workload)) options["compile"] = compile_settings_json(workload.compilation->settings);
   run.machine = dump_json(Json::parse(machine_to_json(machine)), -1);
   run.workload = dump_json(workload_to_json(once), -1);
   run.workload_options = dump_json(options, -1);
 }
 
-Machine fitted_machine(const recorded::Activity& activity, const std::optional<std::string>& gpu, Context& context) {
+Machine fitted_machine(const recorded::Activity& activity, const std::optional<std::string>& gpu,
+                       Context& context) {
   const std::string name = recorded::gpu_name(activity.run());
   const std::optional<std::string> known = gpu ? gpu : preset_of_device(name);
   if (!known) {
@@ -123,7 +126,8 @@ Machine calibrate_from(const std::string& path, const std::optional<std::string>
   const recorded::Run run = read_run_with_gpu_work(path, context);
   Machine machine = fitted_machine(recorded::Activity(run), gpu, context);
   if (!recorded::is_fitted(machine.pinned_upload_rate))
-    context.note("the trace has no pinned upload of 1 MiB or more, so that rate is not measured; --link sets it");
+    context.note(
+        "the trace has no pinned upload of 1 MiB or more, so that rate is not measured; --link sets it");
   return machine;
 }
 

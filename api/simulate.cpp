@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-
 #include "offsim/api/plan.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/schedules/other_paths.hpp"
@@ -13,7 +12,8 @@ namespace {
 
 constexpr std::size_t kUsualSamples = 20;  // the fewest whose 95th percentile is not simply their worst
 
-Schedule with_plan_made(const Workload& workload, const Schedule& schedule, const Machine& machine, Context& context) {
+Schedule with_plan_made(const Workload& workload, const Schedule& schedule, const Machine& machine,
+                        Context& context) {
   if (!is_plan_to_make(schedule)) return schedule;
   const Planning planning = plan(workload, machine, {.frontier_points = 0}, context);
   if (!planning.failure.empty()) throw InputError(planning.failure);
@@ -23,10 +23,12 @@ Schedule with_plan_made(const Workload& workload, const Schedule& schedule, cons
 }  // namespace
 
 bool is_plan_to_make(const Schedule& schedule) {
-  return schedule.own_policy() == nullptr && lowercase(trim(schedule.text())) == kPlanRow && !schedule.is_plan();
+  return schedule.own_policy() == nullptr && lowercase(trim(schedule.text())) == kPlanRow &&
+         !schedule.is_plan();
 }
 
-Schedule for_machine(const Workload& workload, const Schedule& schedule, const Machine& machine, Context& context) {
+Schedule for_machine(const Workload& workload, const Schedule& schedule, const Machine& machine,
+                     Context& context) {
   return with_memory_limit(with_plan_made(workload, schedule, machine, context), machine);
 }
 
@@ -37,23 +39,29 @@ Simulation simulate(const Workload& workload, const Schedule& schedule, const Ma
     throw InputError("--samples needs something to draw: --cache-hit-rate or --routing");
   Simulation result{.schedule = for_machine(workload, schedule, machine, context)};
   result.program = lower(workload, result.schedule);
-  result.prediction = offsim::simulate(workload, result.program, machine, options.timeline ? &result.timeline : nullptr);
+  result.prediction =
+      offsim::simulate(workload, result.program, machine, options.timeline ? &result.timeline : nullptr);
   result.python = python_for(workload, result.schedule);
   result.wasted_uploads = wasted_upload_bytes(workload, result.program);
   if (const auto& drawing = workload.drawing) {
-    result.samples = sample_runs(drawing->draw, result.schedule, machine, drawing->seed, options.samples.value_or(kUsualSamples));
+    result.samples = sample_runs(drawing->draw, result.schedule, machine, drawing->seed,
+                                 options.samples.value_or(kUsualSamples));
   }
   context.note_all(result.prediction.notes);
   return result;
 }
 
-Sweep sweep(const Workload& workload, const std::vector<Schedule>& schedules, const Machine& machine, Context& context) {
+Sweep sweep(const Workload& workload, const std::vector<Schedule>& schedules, const Machine& machine,
+            Context& context) {
   const Watching watching(context.watch);
   std::vector<Schedule> patterns;
-  for (const Schedule& schedule : schedules) patterns.push_back(with_plan_made(workload, schedule, machine, context));
-  Sweep result = patterns.empty() ? sweep_with_plan(workload, machine) : offsim::sweep(workload, machine, patterns);
+  for (const Schedule& schedule : schedules)
+    patterns.push_back(with_plan_made(workload, schedule, machine, context));
+  Sweep result =
+      patterns.empty() ? sweep_with_plan(workload, machine) : offsim::sweep(workload, machine, patterns);
   if (!result.skipped.empty()) {
-    context.note(fmt::format("skipped {} rejected point(s), such as {}", result.skipped.size(), result.skipped.front()));
+    context.note(fmt::format("skipped {} rejected point(s), such as {}", result.skipped.size(),
+                             result.skipped.front()));
   }
   for (const SweepRow& row : result.rows) {
     if (was_asked_for(row)) context.note_all(row.prediction.notes);

@@ -49,6 +49,7 @@ Check check(const Workload& workload, const Schedule& schedule, const Machine& m
 
 bool is_plan_to_make(const Schedule& schedule);
 // Fills in what the schedule takes from the machine.
-Schedule for_machine(const Workload& workload, const Schedule& schedule, const Machine& machine, Context& context);
+Schedule for_machine(const Workload& workload, const Schedule& schedule, const Machine& machine,
+                     Context& context);
 
 }  // namespace offsim::inline api

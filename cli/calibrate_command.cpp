@@ -24,7 +24,8 @@ ExitStatus run_calibrate(const Arguments& arguments) {
   if (const auto trace = arguments.get("--from")) {
     const Machine machine = calibrate_from(*trace, arguments.get("--gpu"), context());
     write_machine(arguments, machine);
-    arguments.wants_json() ? print_json(fitted_machine_json(machine, *trace)) : print(fitted_machine_text(machine));
+    arguments.wants_json() ? print_json(fitted_machine_json(machine, *trace))
+                           : print(fitted_machine_text(machine));
     return kAnswered;
   }
   if (arguments.has("--gpu"))
@@ -54,6 +55,5 @@ Command calibrate_command() {
         Arity::Optional, "NAME"}},
       run_calibrate};
 }
-
 
 }  // namespace offsim::cli

@@ -57,7 +57,10 @@ Command simulate_command();
 Command sweep_command();
 
 std::vector<Command> all_commands() {
-  std::vector<Command> commands{calibrate_command(), check_command(), compare_command(), export_command(), import_command(), list_command(), lower_command(), plan_command(), record_command(), replay_command(), show_command(), simulate_command(), sweep_command()};
+  std::vector<Command> commands{calibrate_command(), check_command(),  compare_command(), export_command(),
+                                import_command(),    list_command(),   lower_command(),   plan_command(),
+                                record_command(),    replay_command(), show_command(),    simulate_command(),
+                                sweep_command()};
   for (Command& command : commands)
     command.options.push_back({"--json", "Print the result as JSON", Arity::Flag});
   return commands;

@@ -2,14 +2,14 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
-#include <memory>
 
-#include "offsim/core/json.hpp"
 #include "offsim/api/context.hpp"
+#include "offsim/core/json.hpp"
 #include "offsim/core/timeline.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/workloads/machine.hpp"
@@ -105,7 +105,7 @@ Values& values();
 void keep(Workload workload, Program program, std::optional<Machine> machine = std::nullopt);
 
 // Python passes these beside a command's options.
-inline constexpr char kWorkloadRequest[] = "load";     // show: take a run as a workload
+inline constexpr char kWorkloadRequest[] = "load";      // show: take a run as a workload
 inline constexpr char kTimelineRequest[] = "timeline";  // simulate: keep that of as-recorded
 
 }  // namespace offsim::cli

@@ -111,7 +111,8 @@ ExitStatus parse_and_run(const std::vector<std::string>& words, const PolicyLoad
 int run_command_line(const std::vector<std::string>& words, const PolicyLoader& load_policy) {
   const Outcome outcome = capture([&] { return parse_and_run(words, load_policy); });
   if (!outcome.error.empty()) std::fprintf(stderr, "offsim: %s\n", printable(outcome.error).c_str());
-  for (const std::string& note : outcome.context.notes) std::fprintf(stderr, "note: %s\n", printable(note).c_str());
+  for (const std::string& note : outcome.context.notes)
+    std::fprintf(stderr, "note: %s\n", printable(note).c_str());
   const std::string text = printable_lines(outcome.output);
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     std::fputs("offsim: standard output: cannot write the result\n", stderr);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "offsim/api/compare.hpp"
 #include "offsim/compare/report.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/text.hpp"
@@ -66,9 +67,8 @@ ExitStatus run_compare(const Arguments& arguments) {
                                        std::filesystem::path(path).extension().string());
   }
 
-  const compare::Comparison comparison = compare::compare_paths(before, after, limits);
+  const compare::Comparison comparison = api::compare(before, after, limits, context());
   for (const auto& report : reports) write_file(report.first, report.second->render(comparison));
-  for (const std::string& warning : comparison.warnings) print_note("warning: " + warning);
   if (shown.name == "json") {
     print_json(comparison_json(comparison));
   } else {
@@ -90,8 +90,8 @@ Command compare_command() {
             Arity::Optional, "PERCENT"},
            {"--fail-on-change", "Also exit with 1 on an improvement, or on what is added", Arity::Flag},
            {"--format", "text (default), markdown, junit or json", Arity::Optional, "NAME"},
-           {kOutputOption, "Also write a report: .md, .xml for JUnit, .json or .txt; repeatable",
-            Arity::Many, "FILE", FileUse::Output}},
+           {kOutputOption, "Also write a report: .md, .xml for JUnit, .json or .txt; repeatable", Arity::Many,
+            "FILE", FileUse::Output}},
           run_compare};
 }
 

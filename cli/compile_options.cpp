@@ -89,5 +89,4 @@ void read_compile_options(const Arguments& arguments, WorkloadRequest& request) 
   if (arguments.has("--compile")) request.compile = settings;
 }
 
-
 }  // namespace offsim::cli

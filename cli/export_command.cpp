@@ -21,7 +21,8 @@ ExitStatus run_export(const Arguments& arguments) {
     json.update({{"output", output}, {"tracks", tracks}, {"spans", spans}});
     print_json(json);
   } else {
-    print(timeline ? fmt::format("{}: {} spans on {} tracks\n", output, spans, tracks) : fmt::format("{}: from the result {}\n", output, input));
+    print(timeline ? fmt::format("{}: {} spans on {} tracks\n", output, spans, tracks)
+                   : fmt::format("{}: from the result {}\n", output, input));
   }
   return kAnswered;
 }
@@ -37,6 +38,5 @@ Command export_command() {
        {kOutputOption, "The file to write: " + export_endings(), Arity::Required, "FILE", FileUse::Export}},
       run_export};
 }
-
 
 }  // namespace offsim::cli

@@ -40,5 +40,4 @@ Command import_command() {
           run_import};
 }
 
-
 }  // namespace offsim::cli

@@ -17,5 +17,4 @@ Command list_command() {
   return {"list", "List workloads, GPUs and schedules with their options", {}, run_list};
 }
 
-
 }  // namespace offsim::cli

@@ -12,7 +12,8 @@ namespace {
 
 ExitStatus run_lower(const Arguments& arguments) {
   const Schedule schedule = arguments.schedule(*arguments.get("plan"));
-  LowerOptions options{.steps = read_count(arguments, "--steps", 1, kMaxSteps), .whole = arguments.all("--whole")};
+  LowerOptions options{.steps = read_count(arguments, "--steps", 1, kMaxSteps),
+                       .whole = arguments.all("--whole")};
   if (const auto source = arguments.get("--workload"))
     options.workload = load({.source = *source, .value = arguments.workload(*source)}, context());
   const Lowered lowered = lower_for_hooks(schedule, std::move(options), context());
@@ -27,8 +28,9 @@ ExitStatus run_lower(const Arguments& arguments) {
     json.update(program_json(lowered.workload, lowered.program));
     print(dump_json(json, -1) + "\n");
   } else {
-    print(fmt::format("The program of {} for {}. Distinct passes: {}. Hazards: {}. --json prints it.\n", schedule.text(),
-                      lowered.workload.name, lowered.program.bodies.size(), lowered.hazards.size()));
+    print(fmt::format("The program of {} for {}. Distinct passes: {}. Hazards: {}. --json prints it.\n",
+                      schedule.text(), lowered.workload.name, lowered.program.bodies.size(),
+                      lowered.hazards.size()));
   }
   return lowered.hazards.empty() ? kAnswered : kCheckFailed;
 }
@@ -40,12 +42,12 @@ Command lower_command() {
       "lower",
       "Print the operations that offsim.apply runs for a plan; exits with 1 on a hazard",
       {{"plan", "A plan file, or with --workload any schedule", Arity::Required, "PLAN", FileUse::Schedule},
-       {"--workload", "The call order, for a policy or a plan written by hand", Arity::Optional, "W", FileUse::Workload},
+       {"--workload", "The call order, for a policy or a plan written by hand", Arity::Optional, "W",
+        FileUse::Workload},
        {"--steps", "How many passes the repeated stage has (default: as planned)", Arity::Optional, "N"},
        {"--whole", "A module in which no hook can run, such as a compiled block", Arity::Many,
         "COMPONENT/MODULE"}},
       run_lower};
 }
-
 
 }  // namespace offsim::cli

@@ -6,8 +6,8 @@ namespace offsim::cli {
 std::vector<Option> with_workload_and_machine_options(std::vector<Option> own) {
   own.insert(
       own.end(),
-      {{"--gpu", "A preset from `offsim list` (default: a run's own machine, else rtx-4090)",
-        Arity::Optional, "NAME"},
+      {{"--gpu", "A preset from `offsim list` (default: a run's own machine, else rtx-4090)", Arity::Optional,
+        "NAME"},
        {"--machine", "A machine file", Arity::Optional, "FILE", FileUse::Input},
        {"--link", "The pinned copy rate, as 24GB/s or pcie4x8", Arity::Optional, "RATE"},
        {"--host", "desktop or server (default: desktop for rtx cards, else server)", Arity::Optional,
@@ -27,9 +27,14 @@ MachineRequest read_machine_request(const Arguments& arguments) {
     const auto text = arguments.get(option);
     return text ? std::optional(parse(*text, option)) : std::nullopt;
   };
-  MachineRequest request{.gpu = arguments.get("--gpu"), .host = read("--host", parse_host_class), .link = arguments.get("--link"),
-                         .memory = read("--memory", parse_bytes), .ram = read("--ram", parse_bytes), .pinned = read("--pinned", parse_bytes),
-                         .page_cache = read("--page-cache", parse_page_cache), .resident_time = read("--resident-time", parse_duration),
+  MachineRequest request{.gpu = arguments.get("--gpu"),
+                         .host = read("--host", parse_host_class),
+                         .link = arguments.get("--link"),
+                         .memory = read("--memory", parse_bytes),
+                         .ram = read("--ram", parse_bytes),
+                         .pinned = read("--pinned", parse_bytes),
+                         .page_cache = read("--page-cache", parse_page_cache),
+                         .resident_time = read("--resident-time", parse_duration),
                          .compute_scale = read("--compute-scale", parse_number)};
   if (const auto path = arguments.get("--machine")) {
     if (request.gpu) throw InputError("--gpu and --machine contradict each other; give one");

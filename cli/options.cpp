@@ -1,13 +1,14 @@
 #include <fmt/format.h>
 
-
 #include "offsim/api/timeline_files.hpp"
 #include "options.hpp"
 
 namespace offsim::cli {
 
 Option schedule_option(Arity arity) {
-  return {kScheduleOption, "policy:key=value,... (`offsim list` shows them), plan, a plan file, or FILE.py:Class", arity, "S", FileUse::Schedule};
+  return {kScheduleOption,
+          "policy:key=value,... (`offsim list` shows them), plan, a plan file, or FILE.py:Class", arity, "S",
+          FileUse::Schedule};
 }
 
 Option trace_option() {
@@ -19,14 +20,18 @@ Option report_option() {
 }
 
 Option run_file_option() {
-  return {kOutputOption, "Save the timeline as a run file, for export and show", Arity::Optional, "FILE", FileUse::Output};
+  return {kOutputOption, "Save the timeline as a run file, for export and show", Arity::Optional, "FILE",
+          FileUse::Output};
 }
 
 Outputs read_outputs(const Arguments& arguments, bool has_run_file) {
-  return {{arguments.get("--trace"), arguments.get("--report"), has_run_file ? arguments.get(kOutputOption) : std::nullopt}, context()};
+  return {{arguments.get("--trace"), arguments.get("--report"),
+           has_run_file ? arguments.get(kOutputOption) : std::nullopt},
+          context()};
 }
 
-std::optional<std::int64_t> read_count(const Arguments& arguments, const std::string& option, std::int64_t least, std::int64_t most) {
+std::optional<std::int64_t> read_count(const Arguments& arguments, const std::string& option,
+                                       std::int64_t least, std::int64_t most) {
   const auto text = arguments.get(option);
   return text ? std::optional(parse_count(*text, option, least, most)) : std::nullopt;
 }

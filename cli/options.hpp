@@ -21,8 +21,8 @@ Option run_file_option();
 // --trace and --report, and with `has_run_file` also -o.
 Outputs read_outputs(const Arguments& arguments, bool has_run_file);
 
-std::optional<std::int64_t> read_count(const Arguments& arguments, const std::string& option, std::int64_t least,
-                                       std::int64_t most);
+std::optional<std::int64_t> read_count(const Arguments& arguments, const std::string& option,
+                                       std::int64_t least, std::int64_t most);
 
 // The options of a workload, then `own`.
 std::vector<Option> with_workload_options(std::vector<Option> own);

@@ -11,7 +11,8 @@ constexpr std::int64_t kMostFrontierPoints = 1000;
 PlanOptions read_plan_options(const Arguments& arguments) {
   PlanOptions options;
   if (const auto text = arguments.get("--margin")) options.margin = parse_bytes(*text, "--margin");
-  if (const auto count = read_count(arguments, "--frontier", 0, kMostFrontierPoints)) options.frontier_points = *count;
+  if (const auto count = read_count(arguments, "--frontier", 0, kMostFrontierPoints))
+    options.frontier_points = *count;
   const std::string target = lowercase(trim(arguments.get("--target").value_or("")));
   if (target.ends_with('x')) {
     options.target_factor = parse_number(target.substr(0, target.size() - 1), "--target");
@@ -31,7 +32,8 @@ ExitStatus run_plan(const Arguments& arguments) {
     planning.report.outcome.prediction.schedule = *output;
   }
   outputs.write(workload, planning.machine, planning.report);
-  print(arguments.wants_json() ? planning_json(workload, planning) : plan_text(planning.report, workload, planning.machine));
+  print(arguments.wants_json() ? planning_json(workload, planning)
+                               : plan_text(planning.report, workload, planning.machine));
   if (!planning.failure.empty()) return kCheckFailed;
   values().plan_file = std::move(planning.file);
   keep(std::move(workload), std::move(planning.program), planning.machine);
@@ -56,6 +58,5 @@ Command plan_command() {
                report_option()}),
           run_plan};
 }
-
 
 }  // namespace offsim::cli

@@ -72,5 +72,4 @@ Command record_command() {
       run_record};
 }
 
-
 }  // namespace offsim::cli

@@ -10,12 +10,15 @@ constexpr std::int64_t kMostRepeats = 1000;
 
 ExitStatus run_replay(const Arguments& arguments) {
   const Outputs outputs = read_outputs(arguments, true);
-  ReplayRequest request{.machine = read_machine_request(arguments), .timeline = outputs.wants_timeline() || outputs.wants_report()};
+  ReplayRequest request{.machine = read_machine_request(arguments),
+                        .timeline = outputs.wants_timeline() || outputs.wants_report()};
   request.backend = arguments.get("--backend").value_or(request.backend);
-  request.repeats = static_cast<int>(read_count(arguments, "--repeats", 1, kMostRepeats).value_or(request.repeats));
+  request.repeats =
+      static_cast<int>(read_count(arguments, "--repeats", 1, kMostRepeats).value_or(request.repeats));
   if (const auto text = arguments.get("--scale")) request.scale = parse_number(*text, "--scale");
   Workload workload = read_workload(arguments);
-  Replayed replayed = replay(workload, arguments.schedule(arguments.get(kScheduleOption).value_or("prefetch")), request, context());
+  Replayed replayed = replay(
+      workload, arguments.schedule(arguments.get(kScheduleOption).value_or("prefetch")), request, context());
 
   outputs.write_timeline(replayed.replay.timeline, &workload, &replayed.target);
   const Json json = replayed_json(workload, replayed);
@@ -42,6 +45,5 @@ Command replay_command() {
                run_file_option()}),
           run_replay};
 }
-
 
 }  // namespace offsim::cli

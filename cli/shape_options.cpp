@@ -113,5 +113,4 @@ std::vector<ShapePoint> expand_shapes(const Arguments& arguments) {
   return points;
 }
 
-
 }  // namespace offsim::cli

@@ -31,7 +31,8 @@ ExitStatus show_run(const Arguments& arguments) {
 
 ExitStatus run_show(const Arguments& arguments) {
   const std::string name = *arguments.get("workload");
-  const bool is_run = !arguments.workload(name) && !arguments.has("--model") && recorded::is_run_or_trace(name);
+  const bool is_run =
+      !arguments.workload(name) && !arguments.has("--model") && recorded::is_run_or_trace(name);
   if (is_run && !arguments.has(kWorkloadRequest)) return show_run(arguments);
   Workload workload = read_workload(arguments);
   if (arguments.wants_json()) {
@@ -52,6 +53,5 @@ Command show_command() {
   return {"show", "Describe a workload (sizes, FLOPs, call order), or diagnose a run or a trace",
           with_workload_options({}), run_show};
 }
-
 
 }  // namespace offsim::cli

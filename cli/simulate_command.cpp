@@ -35,7 +35,8 @@ recorded::WhatIf read_what_if(const Arguments& arguments) {
 
 ExitStatus run_as_recorded(const Arguments& arguments, const Schedule& schedule, const Outputs& outputs) {
   const std::string path = *arguments.get("workload");
-  const bool wants_timeline = outputs.wants_timeline() || outputs.wants_report() || arguments.has(kTimelineRequest);
+  const bool wants_timeline =
+      outputs.wants_timeline() || outputs.wants_report() || arguments.has(kTimelineRequest);
   Reconstructed run = reconstruct(path, schedule, read_what_if(arguments), wants_timeline, context());
   outputs.write_timeline(run.timeline);
   const Json json = reconstructed_json(run);
@@ -49,7 +50,8 @@ ExitStatus run_simulate(const Arguments& arguments) {
   const Outputs outputs = read_outputs(arguments, true);
   const Schedule schedule = arguments.schedule(*arguments.get(kScheduleOption));
   if (is_as_recorded(schedule)) return run_as_recorded(arguments, schedule, outputs);
-  const SimulateOptions options{.timeline = outputs.wants_timeline(), .samples = read_count(arguments, "--samples", 1, kMostSamples)};
+  const SimulateOptions options{.timeline = outputs.wants_timeline(),
+                                .samples = read_count(arguments, "--samples", 1, kMostSamples)};
   Workload workload = read_workload(arguments);
   const Machine machine = read_machine(arguments, workload);
   Simulation simulation = simulate(workload, schedule, machine, options, context());
@@ -63,10 +65,14 @@ ExitStatus run_simulate(const Arguments& arguments) {
 
 Command simulate_command() {
   return {"simulate", "Predict one schedule: time, memory and where the time goes",
-          with_workload_and_machine_options({schedule_option(Arity::Required), trace_option(),
-                                             report_option(), run_file_option(), {"--samples", "Runs to draw for the median and the 95th percentile (default: 20)", Arity::Optional, "N"}}),
+          with_workload_and_machine_options(
+              {schedule_option(Arity::Required),
+               trace_option(),
+               report_option(),
+               run_file_option(),
+               {"--samples", "Runs to draw for the median and the 95th percentile (default: 20)",
+                Arity::Optional, "N"}}),
           run_simulate};
 }
-
 
 }  // namespace offsim::cli

@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 
-
 #include "offsim/api/render/sweeps.hpp"
 #include "offsim/api/timeline_files.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
@@ -10,7 +9,8 @@
 namespace offsim::cli {
 namespace {
 
-ExitStatus sweep_shapes(const Arguments& arguments, const std::vector<ShapePoint>& points, const std::vector<Schedule>& schedules) {
+ExitStatus sweep_shapes(const Arguments& arguments, const std::vector<ShapePoint>& points,
+                        const std::vector<Schedule>& schedules) {
   const Outputs outputs = read_outputs(arguments, false);
   if (const auto& trace = outputs.viewer_trace())
     throw InputError(fmt::format("{}: several shapes have no one timeline; use {}", *trace, kReportEndings));
@@ -40,7 +40,8 @@ ExitStatus sweep_shapes(const Arguments& arguments, const std::vector<ShapePoint
 
 ExitStatus run_sweep(const Arguments& arguments) {
   std::vector<Schedule> schedules;
-  for (const std::string& word : arguments.all(kScheduleOption)) schedules.push_back(arguments.schedule(word));
+  for (const std::string& word : arguments.all(kScheduleOption))
+    schedules.push_back(arguments.schedule(word));
   if (const auto points = expand_shapes(arguments); !points.front().label.empty())
     return sweep_shapes(arguments, points, schedules);
   const Outputs outputs = read_outputs(arguments, false);
@@ -50,7 +51,8 @@ ExitStatus run_sweep(const Arguments& arguments) {
   if (workload.stages[workload.repeated_stage].passes.size() == 1 && !arguments.has("--steps"))
     print_note("this workload has one pass, and later ones can be faster; set --steps to your run's length");
   outputs.write(workload, machine, result);
-  arguments.wants_json() ? print_json(sweep_result_json(workload, machine, result)) : print(sweep_result_text(workload, machine, result));
+  arguments.wants_json() ? print_json(sweep_result_json(workload, machine, result))
+                         : print(sweep_result_text(workload, machine, result));
   return kAnswered;
 }
 
@@ -64,6 +66,5 @@ Command sweep_command() {
   return {"sweep", "Compare schedules, fastest first, and recommend one",
           with_workload_and_machine_options({schedules, trace_option(), report_option()}), run_sweep};
 }
-
 
 }  // namespace offsim::cli

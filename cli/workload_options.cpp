@@ -1,22 +1,23 @@
 #include <fmt/format.h>
 
-
 #include "offsim/api/reconstruct.hpp"
-#include "options.hpp"
 #include "offsim/workloads/load.hpp"
+#include "options.hpp"
 
 namespace offsim::cli {
 
 std::vector<Option> with_workload_options(std::vector<Option> own) {
-  own.insert(own.begin(),
-             {{"workload",
-               "A catalog name, a recorded file, a layer table, a config or hf:OWNER/NAME; NAME/COMPONENT "
-               "takes one component",
-               Arity::Required, "W", FileUse::Workload},
-              {"--steps", "How often the repeated stage runs", Arity::Optional, "N"},
-              {"--calls", "How often the whole pipeline is called; the first call is shown apart",
-               Arity::Optional, "N"},
- {"--model", "With a trace: a recording or layer table of its model, which gives the weight sizes", Arity::Optional, "W", FileUse::Workload}});
+  own.insert(
+      own.begin(),
+      {{"workload",
+        "A catalog name, a recorded file, a layer table, a config or hf:OWNER/NAME; NAME/COMPONENT "
+        "takes one component",
+        Arity::Required, "W", FileUse::Workload},
+       {"--steps", "How often the repeated stage runs", Arity::Optional, "N"},
+       {"--calls", "How often the whole pipeline is called; the first call is shown apart", Arity::Optional,
+        "N"},
+       {"--model", "With a trace: a recording or layer table of its model, which gives the weight sizes",
+        Arity::Optional, "W", FileUse::Workload}});
   for (const auto& more : {shape_options(), compile_options(), varying_options()})
     own.insert(own.end(), more.begin(), more.end());
   return own;
@@ -25,10 +26,13 @@ std::vector<Option> with_workload_options(std::vector<Option> own) {
 WorkloadRequest read_workload_request(const Arguments& arguments) {
   for (const std::string& word : arguments.all(kScheduleOption)) {
     if (!is_as_recorded(arguments.schedule(word))) continue;
-    throw InputError("as-recorded times a run's own operations, and only simulate does that; use offsim simulate RUN --schedule as-recorded");
+    throw InputError(
+        "as-recorded times a run's own operations, and only simulate does that; use offsim simulate RUN "
+        "--schedule as-recorded");
   }
   const std::string source = *arguments.get("workload");
-  WorkloadRequest request{.source = source, .value = arguments.workload(source),
+  WorkloadRequest request{.source = source,
+                          .value = arguments.workload(source),
                           .steps = read_count(arguments, "--steps", 1, kMaxSteps),
                           .calls = read_count(arguments, "--calls", 1, kMaxSteps)};
   if (const auto model = arguments.get("--model")) {
@@ -41,12 +45,15 @@ WorkloadRequest read_workload_request(const Arguments& arguments) {
   return request;
 }
 
-Workload read_workload(const Arguments& arguments) { return load(read_workload_request(arguments), context()); }
+Workload read_workload(const Arguments& arguments) {
+  return load(read_workload_request(arguments), context());
+}
 
 void refuse_workload_options(const Arguments& arguments, std::string_view use) {
   for (const Option& option : with_workload_options({})) {
     if (option.name == "workload" || !arguments.has(option.name)) continue;
-    throw InputError(fmt::format("{} does not apply to {}, which takes the run as it was recorded; leave it out", option.name, use));
+    throw InputError(fmt::format(
+        "{} does not apply to {}, which takes the run as it was recorded; leave it out", option.name, use));
   }
 }
 

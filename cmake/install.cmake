@@ -32,9 +32,10 @@ foreach(folder ${OFFSIM_LIBRARIES})
   target_compile_features(offsim_${folder} INTERFACE cxx_std_20)
   set_target_properties(offsim_${folder} PROPERTIES EXPORT_NAME ${folder})
   install(TARGETS offsim_${folder} EXPORT offsim ARCHIVE DESTINATION lib INCLUDES DESTINATION include)
-  install(DIRECTORY ${folder} DESTINATION include/offsim FILES_MATCHING PATTERN *.hpp
-          PATTERN inject EXCLUDE)
 endforeach()
+
+install(CODE "set(SOURCE \"${PROJECT_SOURCE_DIR}\")")
+install(SCRIPT cmake/install_headers.cmake)
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(offsim-config-version.cmake COMPATIBILITY SameMinorVersion)

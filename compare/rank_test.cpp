@@ -79,9 +79,4 @@ double smallest_p(std::size_t first, std::size_t second) {
   return p;
 }
 
-double median(std::vector<double> samples) {
-  std::ranges::sort(samples);
-  return std::midpoint(samples[(samples.size() - 1) / 2], samples[samples.size() / 2]);
-}
-
 }  // namespace offsim::compare

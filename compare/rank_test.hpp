@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "offsim/core/statistics.hpp"
+
 namespace offsim::compare {
 
 // The Mann-Whitney test. Each p is the chance of ranks at least this extreme if both samples had one source.
@@ -15,7 +17,5 @@ RankTest rank_test(const std::vector<double>& first, const std::vector<double>& 
 
 // The one-sided p of two samples that do not overlap: the smallest that their sizes allow.
 double smallest_p(std::size_t first, std::size_t second);
-
-double median(std::vector<double> samples);  // which must not be empty
 
 }  // namespace offsim::compare

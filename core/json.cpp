@@ -80,6 +80,13 @@ std::string dump_json(const Json& json, int indent) {
 JsonFile::JsonFile(std::string_view bytes, std::string_view origin)
     : origin_(origin), tree_(std::make_unique<JsonTree>(decode_text(bytes), origin)) {}
 
+JsonFile::JsonFile(std::unique_ptr<JsonTree> tree, std::string_view origin)
+    : origin_(origin), tree_(std::move(tree)) {}
+
+JsonFile JsonFile::of_value(const Json& json, std::string_view origin) {
+  return {std::make_unique<JsonTree>(json), origin};
+}
+
 JsonFile::~JsonFile() = default;
 
 JsonValue JsonFile::root() const { return {*this, tree_->root()}; }

@@ -69,6 +69,7 @@ class JsonFile {
  public:
   // Refuses bad syntax and deep nesting. `origin` names the text in errors.
   JsonFile(std::string_view bytes, std::string_view origin);
+  static JsonFile of_value(const Json& json, std::string_view origin);
   ~JsonFile();
 
   [[nodiscard]] JsonValue root() const;
@@ -77,6 +78,7 @@ class JsonFile {
 
  private:
   friend class JsonValue;
+  JsonFile(std::unique_ptr<JsonTree> tree, std::string_view origin);
 
   std::string origin_;
   std::unique_ptr<JsonTree> tree_;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -113,7 +114,33 @@ struct TreeBuilder {
   }
 };
 
+void add_value(const nlohmann::ordered_json& json, TreeBuilder& builder) {
+  if (json.is_structured()) {
+    json.is_object() ? builder.start_object(0) : builder.start_array(0);
+    for (auto member = json.begin(); member != json.end(); ++member) {
+      if (json.is_object()) builder.key(member.key());
+      add_value(*member, builder);
+    }
+    builder.end();
+  } else if (json.is_string()) {
+    builder.string(json.get_ref<const std::string&>());
+  } else if (json.is_boolean()) {
+    builder.boolean(json.get<bool>());
+  } else if (json.is_number_integer()) {
+    builder.number_integer(json.get<std::int64_t>());
+  } else if (json.is_number() && std::isfinite(json.get<double>())) {
+    builder.add(json.get<double>());
+  } else {
+    builder.null();
+  }
+}
+
 }  // namespace
+
+JsonTree::JsonTree(const nlohmann::ordered_json& json) {
+  TreeBuilder builder{nodes_, strings_, ""};
+  add_value(json, builder);
+}
 
 JsonTree::JsonTree(std::string text, std::string_view origin) {
   nodes_.reserve(prepare_json(text, origin));

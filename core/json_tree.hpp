@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <unordered_set>
@@ -32,6 +33,7 @@ class JsonTree {
  public:
   // Takes comments and trailing commas, as files edited by hand have them.
   JsonTree(std::string text, std::string_view origin);
+  explicit JsonTree(const nlohmann::ordered_json& json);
 
   [[nodiscard]] const JsonNode& root() const { return nodes_.front(); }
 

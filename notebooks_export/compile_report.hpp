@@ -4,9 +4,9 @@
 #include <string_view>
 
 #include "offsim/core/json.hpp"
+#include "offsim/schedules/schedule.hpp"
 #include "offsim/workloads/machine.hpp"
 #include "offsim/workloads/workload.hpp"
-#include "offsim/schedules/schedule.hpp"
 
 // torch.compile in results. Each adds nothing, or is empty, where the workload has nothing to say.
 namespace offsim {

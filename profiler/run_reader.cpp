@@ -4,16 +4,16 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
-#include <nlohmann/json.hpp>
 
 #include "offsim/core/error.hpp"
+#include "offsim/core/json.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/json_stream.hpp"
 #include "offsim/profiler/run_columns.hpp"
 #include "offsim/profiler/run_file.hpp"
-#include "offsim/core/json.hpp"
 
 namespace offsim::recorded {
 namespace layout {

@@ -1,4 +1,6 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,15 +11,16 @@
 #include "call.hpp"
 #include "command_line.hpp"
 #include "file_options.hpp"
+#include "offsim/api/runs.hpp"
 #include "offsim/core/error.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/plugins.hpp"
+#include "offsim/core/statistics.hpp"
+#include "offsim/core/text.hpp"
 #include "offsim/core/watch.hpp"
+#include "offsim/profiler/load_run.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "values.hpp"
-#include "offsim/api/runs.hpp"
-#include "offsim/core/text.hpp"
-#include "offsim/profiler/load_run.hpp"
 
 namespace offsim::bindings {
 namespace {
@@ -28,7 +31,8 @@ std::vector<std::string> to_words(const std::vector<nb::bytes>& list) {
   return words;
 }
 
-cli::Arguments to_arguments(const nb::dict& options, const nb::dict& values, const std::vector<nb::bytes>& files) {
+cli::Arguments to_arguments(const nb::dict& options, const nb::dict& values,
+                            const std::vector<nb::bytes>& files) {
   cli::Arguments arguments;
   for (const auto [option, words] : options)
     arguments.values(nb::cast<std::string>(option)) = to_words(nb::cast<std::vector<nb::bytes>>(words));
@@ -109,14 +113,15 @@ nb::object progress_of(const offsim::Watch& watch) {
 
 nb::list schedules_in(const nb::bytes& pattern) {
   nb::list schedules;
-  for (const Schedule& schedule : expand_ranges(from_bytes(pattern))) schedules.append(to_bytes(schedule.text()));
+  for (const Schedule& schedule : expand_ranges(from_bytes(pattern)))
+    schedules.append(to_bytes(schedule.text()));
   return schedules;
 }
 
 }  // namespace
 }  // namespace offsim::bindings
 
-NB_MODULE(_core, core) {         // NOLINT(performance-unnecessary-value-param): nanobind's signature
+NB_MODULE(_core, core) {  // NOLINT(performance-unnecessary-value-param): nanobind's signature
   using namespace offsim::bindings;
   namespace cli = offsim::cli;
   nb::register_exception_translator(raise_input_error);
@@ -163,6 +168,7 @@ NB_MODULE(_core, core) {         // NOLINT(performance-unnecessary-value-param):
            [](const nb::bytes& folder) { offsim::set_plugin_folder(from_bytes(folder)); });
   core.def("write_file", write_guarded);
   core.def("expand_ranges", schedules_in);
+  core.def("on_frontier", offsim::on_frontier);
   core.def("timeline_of_file", timeline_of_file);
   core.def("main", run_main);
 }

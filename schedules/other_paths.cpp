@@ -62,8 +62,8 @@ std::vector<OtherPath> routing_paths(const Workload& undrawn, Routing routing) {
 }  // namespace
 
 std::vector<OtherPath> paths_to_check(const Workload& undrawn, const std::optional<Routing>& routing,
-                          const std::optional<StepCache>& cache,
-                          const std::function<void(Workload&)>& finish) {
+                                      const std::optional<StepCache>& cache,
+                                      const std::function<void(Workload&)>& finish) {
   std::vector<OtherPath> paths;
   if (routing) paths = routing_paths(undrawn, *routing);
   for (OtherPath& path : paths) {

@@ -26,8 +26,8 @@ struct Drawing {
 
 // Each is the undrawn workload with its choices fixed. `finish` does what follows the drawing.
 std::vector<OtherPath> paths_to_check(const Workload& undrawn, const std::optional<Routing>& routing,
-                          const std::optional<StepCache>& cache,
-                          const std::function<void(Workload&)>& finish);
+                                      const std::optional<StepCache>& cache,
+                                      const std::function<void(Workload&)>& finish);
 
 // The hazards of `program`, and then those that its schedule has only on the workload's other paths.
 std::vector<Hazard> find_hazards_on_any_path(const Workload& workload, const Program& program);

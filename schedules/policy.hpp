@@ -1,16 +1,16 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
-#include <deque>
 
 #include "offsim/schedules/options.hpp"
-#include "offsim/schedules/weights.hpp"
 #include "offsim/schedules/schedule.hpp"
+#include "offsim/schedules/weights.hpp"
 
 // What a policy provides.
 namespace offsim {

@@ -214,7 +214,7 @@ struct Program {
   std::int32_t signal_count = 0;
   Table<LabelId, std::string> labels;
   Table<TimedId, TimedWork> timed;
-  std::string policy;  // the name of that of the repeated stage, or "plan"
+  std::string policy;                      // the name of that of the repeated stage, or "plan"
   bool looked_ahead = false;               // the policy asked for the calls still to come
   std::shared_ptr<const Schedule> source;  // to lower again; none where each path has a plan of its own
 };

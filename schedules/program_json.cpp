@@ -1,6 +1,5 @@
 #include "offsim/schedules/program_json.hpp"
 
-
 #include <array>
 #include <nlohmann/json.hpp>
 

@@ -20,7 +20,8 @@ SchedulePart split_part(std::string_view text) {
   const std::size_t colon = std::min(text.find(':'), text.size());
   const std::string_view head = text.substr(0, colon);
   if (head.find(',') != std::string_view::npos) {
-    throw InputError("schedule " + quote(text) + " has no colon before its options; write policy:key=value,...");
+    throw InputError("schedule " + quote(text) +
+                     " has no colon before its options; write policy:key=value,...");
   }
   const std::size_t equals = head.find('=');
   return {.component = std::string(trim(equals == std::string_view::npos ? "" : head.substr(0, equals))),
@@ -68,7 +69,9 @@ bool Schedule::is_plan_file() const {
          std::filesystem::is_regular_file(text_, too_long);
 }
 
-std::string Schedule::plan_json() const { return plan_ ? *plan_ : is_json_text(text_) ? text_ : read_file(text_); }
+std::string Schedule::plan_json() const {
+  return plan_ ? *plan_ : is_json_text(text_) ? text_ : read_file(text_);
+}
 
 std::string Schedule::plan_origin() const { return is_json_text(text_) ? "the plan" : text_; }
 

@@ -23,7 +23,8 @@ struct SchedulePart {
 // What should move when: a spelling, a plan, or a policy that need not be registered.
 //
 // A spelling is `policy:key=value,...`. Parts joined by `;` and prefixed `component=` give components their
-// own: `diffusers:offload_type=leaf_level;vae=resident`. The name of a plan file, or a plan's JSON, is a plan.
+// own: `diffusers:offload_type=leaf_level;vae=resident`. The name of a plan file, or a plan's JSON, is a
+// plan.
 class Schedule {
  public:
   Schedule(std::string text) : text_(std::move(text)) {}

@@ -24,7 +24,8 @@ ComponentId find_component(const Workload& workload, std::string_view name) {
 }
 
 Assignment parse_part(const Workload& workload, const SchedulePart& part, const Policy* own = nullptr) {
-  const ComponentId component = part.component.empty() ? kEveryOther : find_component(workload, part.component);
+  const ComponentId component =
+      part.component.empty() ? kEveryOther : find_component(workload, part.component);
   const Policy& policy = own != nullptr ? *own : find_policy(part.policy);
   return {component, &policy, Options(policy.name, policy.options, part.settings)};
 }
@@ -88,7 +89,9 @@ ParsedSchedule parse_schedule(const Workload& workload, const Schedule& given) {
     schedule.assignments.push_back(parts.at(part_for(component)));
     schedule.assignments.back().component = component;
   }
-  schedule.spelling = given.own_policy() != nullptr ? given.text() : canonical_spelling(workload, schedule.assignments, spelling_of(parts.at(kEveryOther)));
+  schedule.spelling = given.own_policy() != nullptr ? given.text()
+                                                    : canonical_spelling(workload, schedule.assignments,
+                                                                         spelling_of(parts.at(kEveryOther)));
   return schedule;
 }
 

@@ -114,7 +114,8 @@ class CachedPasses {
 }  // namespace
 
 StepCache step_cache_of(std::string_view method) {
-  // From TeaCache's forward for FLUX, diffusers' first_block_cache.py and mag_cache.py, and DBCache's defaults.
+  // From TeaCache's forward for FLUX, diffusers' first_block_cache.py and mag_cache.py, and DBCache's
+  // defaults.
   const std::vector<StepCache> methods{{.method = "teacache", .kept = 2},
                                        {.method = "first-block", .front = 1, .kept = 3},
                                        {.method = "magcache", .syncs = false},

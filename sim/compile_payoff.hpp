@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include "offsim/schedules/compiled.hpp"
-#include "offsim/workloads/machine.hpp"
 #include "offsim/schedules/schedule.hpp"
+#include "offsim/workloads/machine.hpp"
 
 namespace offsim {
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "offsim/core/parallel.hpp"
+#include "offsim/core/statistics.hpp"
 #include "offsim/schedules/compiled.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/waste.hpp"
@@ -35,7 +36,7 @@ Spread spread_of(std::vector<double> values) {
   std::ranges::sort(values);
   const std::size_t count = values.size();
   return {.least = values.front(),
-          .median = (values[(count - 1) / 2] + values[count / 2]) / 2,
+          .median = median(values),
           .p95 = values[(95 * count + 99) / 100 - 1],
           .most = values.back()};
 }

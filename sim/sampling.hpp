@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
+#include "offsim/schedules/schedule.hpp"
 #include "offsim/workloads/machine.hpp"
 #include "offsim/workloads/workload.hpp"
-#include "offsim/schedules/schedule.hpp"
 
 // One schedule over many draws of a workload whose passes are random.
 namespace offsim {

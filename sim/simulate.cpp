@@ -169,10 +169,10 @@ void match_resident_time(Machine& machine, const Workload& given, Nanoseconds ta
     while (high - low > kPrecision * high) {
       const double middle = (low + high) / 2;
       if (total_at(middle) < target) {
- low = middle;
- } else {
- high = middle;
- }
+        low = middle;
+      } else {
+        high = middle;
+      }
     }
     return high;
   };

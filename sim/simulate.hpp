@@ -123,7 +123,7 @@ struct Prediction {
   std::vector<Nanoseconds> calls;  // of the whole pipeline
   std::string policy;
   bool looked_ahead = false;
-  Bytes context;                   // a device peak less this is what torch.cuda.max_memory_reserved gives
+  Bytes context;  // a device peak less this is what torch.cuda.max_memory_reserved gives
 };
 
 // None where the pipeline is called once.

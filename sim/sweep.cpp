@@ -10,8 +10,9 @@
 #include "offsim/core/error.hpp"
 #include "offsim/core/parallel.hpp"
 #include "offsim/core/progress.hpp"
-#include "offsim/schedules/schedule.hpp"
+#include "offsim/core/statistics.hpp"
 #include "offsim/schedules/policy.hpp"
+#include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/plan/planner.hpp"
 #include "offsim/sim/tune.hpp"
 
@@ -39,14 +40,15 @@ void rank(Sweep& result) {
     return std::pair(row.prediction.timing.total, row.prediction.timing.peak_device);
   });
   result.recommended.reset();
-  std::optional<Bytes> least_memory;
-  for (SweepRow& row : result.rows) {
+  std::vector<std::optional<std::pair<double, double>>> points;
+  for (const SweepRow& row : result.rows) {
+    auto& point = points.emplace_back();
     if (!is_usable(row.prediction)) continue;
-    const Bytes memory = row.prediction.timing.peak_device;
-    row.on_frontier = !least_memory || memory < *least_memory;
-    if (row.on_frontier) least_memory = memory;
-    if (row.python && !result.recommended) result.recommended = &row - result.rows.data();
+    point = {row.prediction.timing.total.real(), row.prediction.timing.peak_device.real()};
+    if (row.python && !result.recommended) result.recommended = points.size() - 1;
   }
+  const std::vector<bool> marks = on_frontier(points);
+  for (std::size_t index = 0; index < marks.size(); ++index) result.rows[index].on_frontier = marks[index];
 }
 
 std::vector<const Policy*> tunable_policies() {
@@ -65,7 +67,8 @@ Outcome row_for(const Workload& workload, const Machine& machine, const Schedule
     const Schedule limited = with_memory_limit(schedule, machine);
     SweepRow row{.prediction = summarize(workload, lower(workload, limited), machine),
                  .python = python_for(workload, limited),
-                 .flags = flags_for(workload, limited), .schedule = limited};
+                 .flags = flags_for(workload, limited),
+                 .schedule = limited};
     row.prediction.timing.passes = std::vector<Nanoseconds>();  // many long runs would fill the memory
     return row;
   } catch (const RejectedOptions& rejection) {
@@ -76,7 +79,10 @@ Outcome row_for(const Workload& workload, const Machine& machine, const Schedule
 Outcome tuned_row(const Workload& workload, const Machine& machine, const Policy& policy, Bytes margin) {
   std::optional<Prediction> best = tune(workload, machine, policy, margin);
   if (!best) return policy.name + ": it rejects every setting for this workload";
-  return SweepRow{.prediction = *best, .flags = flags_for(workload, best->schedule), .tuned = true, .schedule = best->schedule};
+  return SweepRow{.prediction = *best,
+                  .flags = flags_for(workload, best->schedule),
+                  .tuned = true,
+                  .schedule = best->schedule};
 }
 
 Sweep unranked_sweep(const Workload& workload, const Machine& machine,
@@ -141,7 +147,8 @@ std::vector<std::string> rivals_in(const Sweep& ranked) {
   for (const SweepRow& row : ranked.rows) {
     if (!is_usable(row.prediction)) continue;
     fastest = fastest.value_or(row.prediction.timing.total);
-    if (row.prediction.timing.total.real() <= kCloseRival * fastest->real()) rivals.push_back(row.prediction.schedule);
+    if (row.prediction.timing.total.real() <= kCloseRival * fastest->real())
+      rivals.push_back(row.prediction.schedule);
   }
   // Of equally fast ones, the planner takes the first.
   std::ranges::stable_partition(rivals, [](const std::string& rival) { return rival == "resident"; });

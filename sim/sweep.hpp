@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "offsim/sim/simulate.hpp"
 #include "offsim/schedules/schedule.hpp"
+#include "offsim/sim/simulate.hpp"
 
 namespace offsim {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "offsim/core/error.hpp"
-#include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/policies/blocks.hpp"
+#include "offsim/schedules/schedule.hpp"
 
 namespace offsim {
 namespace {

@@ -43,6 +43,12 @@ add_executable(sample_benchmarks compare/sample/benchmarks.cpp)
 target_link_libraries(sample_benchmarks PRIVATE benchmark::benchmark)
 target_compile_features(sample_benchmarks PRIVATE cxx_std_20)
 
+target_link_libraries(bench_policy_cost PRIVATE offsim::api)
+target_compile_definitions(bench_policy_cost PRIVATE OFFSIM_ROOT="${PROJECT_SOURCE_DIR}")
+
+add_executable(offsim_with_own_policy own_policy/main.cpp)
+target_link_libraries(offsim_with_own_policy PRIVATE offsim_cli)
+
 target_sources(bench_engine_speed PRIVATE benchmarks/peers/heap.cpp benchmarks/peers/recurrence.cpp)
 find_library(SIMGRID_LIBRARY simgrid)
 find_path(SIMGRID_HEADERS simgrid/s4u.hpp)

@@ -31,8 +31,10 @@ constexpr std::pair<const char*, std::optional<Nanoseconds> CompileSettings::*> 
 Json compile_settings_json(const CompileSettings& settings) {
   Json json{{"mode", kCompileModes[static_cast<std::size_t>(settings.mode)]},
             {"shapes", kCompileShapes[static_cast<std::size_t>(settings.shapes)]},
-            {"components", settings.components}, {"blocks", settings.blocks},
-            {"fullgraph", settings.fullgraph}, {"warm", settings.warm}};
+            {"components", settings.components},
+            {"blocks", settings.blocks},
+            {"fullgraph", settings.fullgraph},
+            {"warm", settings.warm}};
   for (const auto& [key, member] : kMeasuredTimes) {
     if (settings.*member) json[key] = (settings.*member)->count();
   }

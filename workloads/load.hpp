@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "offsim/workloads/workload.hpp"
 #include "offsim/core/json.hpp"
+#include "offsim/workloads/workload.hpp"
 
 namespace offsim {
 

@@ -128,8 +128,8 @@ struct Workload {
   std::shared_ptr<const Compilation> compilation;  // none: eager, and nothing observed
   std::map<std::string, std::string> settings;     // the shape options behind it, such as height: 1024
   std::vector<std::string> assumptions;            // what was assumed and not recorded, as sentences
-  std::shared_ptr<const Drawing> drawing;  // where its passes were drawn at random
-  std::shared_ptr<const RunOrigin> run;  // where it comes from a run file or a trace
+  std::shared_ptr<const Drawing> drawing;          // where its passes were drawn at random
+  std::shared_ptr<const RunOrigin> run;            // where it comes from a run file or a trace
 };
 
 // Sets `repeated_stage` and `period` from the stages.

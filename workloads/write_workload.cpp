@@ -26,8 +26,9 @@ class LocalIds {
 
 Json kernel_file_json(const Kernel& kernel) {
   constexpr std::array kKinds{"matmul", "attention", "convolution", "norm", "elementwise"};
-  Json json{{"op", kernel.op}, {"kind", kKinds.at(static_cast<std::size_t>(kernel.kind))}, {"dtype", kernel.dtype},
-            {"shape", kernel.shape}, {"flops", kernel.flops}, {"bytes", kernel.bytes.count()}};
+  Json json{{"op", kernel.op},       {"kind", kKinds.at(static_cast<std::size_t>(kernel.kind))},
+            {"dtype", kernel.dtype}, {"shape", kernel.shape},
+            {"flops", kernel.flops}, {"bytes", kernel.bytes.count()}};
   if (kernel.strided) json["strided"] = true;
   if (kernel.launches != 1) json["launches"] = kernel.launches;
   if (kernel.measured) json["time_ns"] = kernel.measured->count();
@@ -68,12 +69,22 @@ Json component_file_json(const Workload& workload, ComponentId id) {
     if (is_new) json["kernels"].push_back(kernel_file_json(workload.kernels[kernel]));
     return entry->second;
   };
-  const Overloaded step_json{[&](const step::Enter& it) { return Json::array({"enter", modules(it.module)}); },
-      [&](const step::Exit& it) { return Json::array({"exit", modules(it.module)}); },
-      [&](const step::Run& it) { return Json::array({"kernel", local_kernel(it.kernel), tensors(it.reads)}); },
-      [](const step::Allocate& it) { return Json::array({"alloc", it.slot, it.bytes.count()}); },
-      [](const step::Free& it) { return Json::array({"free", it.slot}); },
-      [](const step::Sync&) { return Json::array({"sync"}); }};
+  const Overloaded step_json{[&](const step::Enter& it) {
+                               return Json::array({"enter", modules(it.module)});
+                             },
+                             [&](const step::Exit& it) {
+                               return Json::array({"exit", modules(it.module)});
+                             },
+                             [&](const step::Run& it) {
+                               return Json::array({"kernel", local_kernel(it.kernel), tensors(it.reads)});
+                             },
+                             [](const step::Allocate& it) {
+                               return Json::array({"alloc", it.slot, it.bytes.count()});
+                             },
+                             [](const step::Free& it) {
+                               return Json::array({"free", it.slot});
+                             },
+                             [](const step::Sync&) { return Json::array({"sync"}); }};
   for (const PassId pass : every_pass_of(workload, id)) {
     Json steps = Json::array();
     for (const Step& each : workload.passes[pass].steps) steps.push_back(std::visit(step_json, each));
@@ -104,10 +115,14 @@ Json workload_to_json(const Workload& workload) {
   return {{"format", "offsim-workload"},
           {"version", 1},
           {"name", workload.name},
-          {"description", workload.description}, {"pipeline", workload.pipeline}, {"recorded_on", workload.recorded_on}, {"libraries", workload.libraries}, {"settings", workload.settings}, {"assumptions", workload.assumptions},
+          {"description", workload.description},
+          {"pipeline", workload.pipeline},
+          {"recorded_on", workload.recorded_on},
+          {"libraries", workload.libraries},
+          {"settings", workload.settings},
+          {"assumptions", workload.assumptions},
           {"components", std::move(components)},
           {"stages", std::move(stages)}};
 }
-
 
 }  // namespace offsim

@@ -48,7 +48,8 @@ std::string calibration_text(const Calibration& calibration) {
 
 Json fitted_machine_json(const Machine& machine, const std::string& path) {
   Json json = result_json("calibrate");
-  json.update({{"from", path}, {"fitted", Json::array()}, {"machine", Json::parse(machine_to_json(machine))}});
+  json.update(
+      {{"from", path}, {"fitted", Json::array()}, {"machine", Json::parse(machine_to_json(machine))}});
   for (const NamedFigure& named : named_figures()) {
     if (recorded::is_fitted(machine.*named.member)) json["fitted"].push_back(named.key);
   }
@@ -64,9 +65,11 @@ std::string fitted_machine_text(const Machine& machine) {
       return named.key.ends_with("per_s") ? fmt::format("{:.1f} GB/s", value / 1e9)
                                           : format_duration(from_seconds(value));
     };
-    rows.push_back({std::string(named.key), text(figure.value), text(figure.slow), text(figure.fast), figure.source});
+    rows.push_back(
+        {std::string(named.key), text(figure.value), text(figure.slow), text(figure.fast), figure.source});
   }
-  return fmt::format("{}, {}\n\n{}", printable(machine.name), printable(machine.description),
+  return fmt::format(
+      "{}, {}\n\n{}", printable(machine.name), printable(machine.description),
       rows.size() == 1 ? "The trace is too short to measure any figure.\n" : format_table(rows, "lrrrl"));
 }
 

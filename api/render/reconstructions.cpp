@@ -69,13 +69,13 @@ std::string reconstruction_text(const Prediction& prediction, const Fidelity& fi
 
 Json reconstructed_json(const Reconstructed& run) {
   Json json = result_json("simulate", run.workload, {.name = run.gpu});
-    json["machine"]["link_bytes_per_s"] = run.what_if.link_rate ? Json(*run.what_if.link_rate) : Json();
-    json["machine"]["compute_scale"] = run.what_if.compute_scale;
-    json["machine"].erase("figures");
-    json["basis"] = kReconstructionBasis;
-    json.update(prediction_json(run.prediction));
-    json["python"] = nullptr;
-    json["reconstruction"] = fidelity_json(run.fidelity);
+  json["machine"]["link_bytes_per_s"] = run.what_if.link_rate ? Json(*run.what_if.link_rate) : Json();
+  json["machine"]["compute_scale"] = run.what_if.compute_scale;
+  json["machine"].erase("figures");
+  json["basis"] = kReconstructionBasis;
+  json.update(prediction_json(run.prediction));
+  json["python"] = nullptr;
+  json["reconstruction"] = fidelity_json(run.fidelity);
   return json;
 }
 

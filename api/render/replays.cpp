@@ -6,11 +6,11 @@
 #include <nlohmann/json.hpp>
 
 #include "offsim/core/text.hpp"
-#include "offsim/replay/timed_runs.hpp"
 #include "offsim/notebooks_export/layer_figures.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/result_text.hpp"
 #include "offsim/notebooks_export/text_table.hpp"
+#include "offsim/replay/timed_runs.hpp"
 
 namespace offsim::inline api {
 namespace {
@@ -117,8 +117,8 @@ Json replayed_json(const Workload& workload, const Replayed& replayed) {
 }
 
 std::string replayed_text(const Workload& workload, const Replayed& replayed) {
-  std::string heading = fmt::format("{} at scale {}, replayed on {}\n{}\n", printable(workload.name), replayed.scale,
-                                    replayed.device, printable(replayed.program.schedule));
+  std::string heading = fmt::format("{} at scale {}, replayed on {}\n{}\n", printable(workload.name),
+                                    replayed.scale, replayed.device, printable(replayed.program.schedule));
   for (const std::string& note : replayed.model.notes) heading += note + "\n";
   return heading + "\n" + replay_text(replayed.replay);
 }

@@ -6,8 +6,8 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "offsim/notebooks_export/text_table.hpp"
 #include "offsim/core/text.hpp"
+#include "offsim/notebooks_export/text_table.hpp"
 
 namespace offsim::inline api {
 namespace {

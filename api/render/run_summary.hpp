@@ -3,9 +3,9 @@
 #include <string>
 #include <string_view>
 
+#include "offsim/core/json.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/summary.hpp"
-#include "offsim/core/json.hpp"
 
 // What record, import and export share.
 namespace offsim::inline api {

@@ -6,14 +6,14 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "offsim/notebooks_export/text_table.hpp"
-#include "offsim/sim/sampling.hpp"
 #include "offsim/core/text.hpp"
-#include "offsim/schedules/varying.hpp"
 #include "offsim/notebooks_export/compile_report.hpp"
 #include "offsim/notebooks_export/layer_figures.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/result_text.hpp"
+#include "offsim/notebooks_export/text_table.hpp"
+#include "offsim/schedules/varying.hpp"
+#include "offsim/sim/sampling.hpp"
 
 namespace offsim::inline api {
 namespace {
@@ -123,7 +123,8 @@ std::string simulation_json(const Workload& workload, const Machine& machine, co
 
 std::string simulation_text(const Workload& workload, const Machine& machine, const Simulation& simulation) {
   return heading_text(workload, machine) + "\n" + prediction_text(simulation.prediction, machine) +
-         compile_payoff_text(workload, simulation.schedule, machine) + varying_passes_text(workload, simulation);
+         compile_payoff_text(workload, simulation.schedule, machine) +
+         varying_passes_text(workload, simulation);
 }
 
 std::string check_json(const Workload& workload, const Check& check) {

@@ -32,5 +32,4 @@ class ShapeAnswers {
   std::vector<TextRow> summary_{{"Shape", "total", "step", "device", "host", "recommended"}};
 };
 
-
 }  // namespace offsim::inline api

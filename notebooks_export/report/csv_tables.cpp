@@ -60,12 +60,11 @@ void write_csv_spans(OutputStream& output, const Timeline& timeline) {
   for (const SpanDetail& detail : timeline.details) layers[detail.span] = detail.layer;
   output.write("track,kind,name,layer,start_s,end_s,duration_s,bytes\n");
   for (const std::size_t index : reported_spans(timeline)) {
-      const Span& span = timeline.spans[index];
-      output.write(fmt::format("{},{},{},{},{},{},{},{}\n", tracks[span.track.index],
-                               name_in_report(span.kind), csv_text(span.name), csv_text(layers[index]),
-                               csv_seconds(span.start), csv_seconds(span.end),
-                               csv_seconds(span.end - span.start), span.bytes.count()));
-      check_interrupt();
+    const Span& span = timeline.spans[index];
+    output.write(fmt::format("{},{},{},{},{},{},{},{}\n", tracks[span.track.index], name_in_report(span.kind),
+                             csv_text(span.name), csv_text(layers[index]), csv_seconds(span.start),
+                             csv_seconds(span.end), csv_seconds(span.end - span.start), span.bytes.count()));
+    check_interrupt();
   }
 }
 

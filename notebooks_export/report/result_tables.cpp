@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "offsim/core/statistics.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/report/report.hpp"
 #include "offsim/sim/sweep.hpp"
@@ -86,15 +87,18 @@ void rank_schedule_rows(Json& rows) {
     ranked.emplace(place, std::move(row));
   }
   rows.clear();
-  std::map<std::string, std::pair<double, std::int64_t>> smallest;  // by shape
+  std::map<std::string, std::vector<std::size_t>> usable;  // by shape
   for (auto& [place, row] : ranked) {
     row["frontier"] = false;
-    if (row["fits"] == true && row["safe"] == true) {
-      auto& least = smallest.emplace(row.value("shape", ""), place).first->second;
-      if (place.second < least.second) least = place;
-      row["frontier"] = least == place;
-    }
+    if (row["fits"] == true && row["safe"] == true) usable[row.value("shape", "")].push_back(rows.size());
     rows.push_back(std::move(row));
+  }
+  for (const auto& [shape, positions] : usable) {
+    std::vector<std::optional<std::pair<double, double>>> points;
+    for (const std::size_t position : positions) points.emplace_back(order(rows[position]));
+    const std::vector<bool> marks = on_frontier(points);
+    for (std::size_t index = 0; index < marks.size(); ++index)
+      rows[positions[index]]["frontier"] = bool{marks[index]};
   }
 }
 

@@ -214,14 +214,16 @@ def _gather(cases: list[Json], answers: list[Json]) -> Study:
 
 def _ranked(rows: list[Json]) -> list[Json]:
     """The order and the frontier that one sweep over all the batches would give."""
+    from offsim.native import core
+
     merged: dict[str, Json] = {}
     for row in rows:
         first = merged.setdefault(row["schedule"], dict(row))
         first["notes"] = list(dict.fromkeys(first["notes"] + row["notes"]))
     ranked = sorted(merged.values(), key=lambda row: (row["total_s"], row["peak_device_bytes"]))
-    least_memory = math.inf
-    for row in ranked:
-        row["frontier"] = row["fits"] and row["safe"] and row["peak_device_bytes"] < least_memory
-        if row["frontier"]:
-            least_memory = row["peak_device_bytes"]
+    points = [
+        (row["total_s"], row["peak_device_bytes"]) if row["fits"] and row["safe"] else None for row in ranked
+    ]
+    for row, mark in zip(ranked, core.on_frontier(points), strict=True):
+        row["frontier"] = mark
     return ranked

@@ -20,7 +20,7 @@ constexpr double kCutOffInMedians = 4.685 * 1.4826;
 // A line is only roughly true of hardware, so nothing this close counts as an outlier.
 constexpr double kSmallestCutOff = 0.1;
 
-double median(const ArrayXd& values) { return quantile({values.begin(), values.end()}, 0.5); }
+double median_of_array(const ArrayXd& values) { return median({values.begin(), values.end()}); }
 
 // Non-negative weighted least squares of design * x = 1. With two unknowns, the answer is the free
 // solution or the better of those that use one column.
@@ -85,7 +85,7 @@ LineFit fit_line(const std::vector<Sample>& samples, Terms terms, const std::str
   ArrayXd weights;
   for (int iteration = 0; iteration < kIterations; ++iteration) {
     const ArrayXd errors = measured_over_fitted(design, line).log().abs();
-    const double cut_off = std::max(kCutOffInMedians * median(errors), kSmallestCutOff);
+    const double cut_off = std::max(kCutOffInMedians * median_of_array(errors), kSmallestCutOff);
     weights = (1 - (errors / cut_off).square()).max(0).square();
     line = solve(design, weights);
   }
@@ -94,7 +94,7 @@ LineFit fit_line(const std::vector<Sample>& samples, Terms terms, const std::str
   const ArrayXd cost_shares = design.col(0).array() * line(0) * ratios;
   LineFit fit{.cost = with_range(line(0), cost_shares, ratios, source),
               .rate = with_range(line(1), 1 - cost_shares, ratios, source),
-              .median_residual = median((ratios - 1).abs()),
+              .median_residual = median_of_array((ratios - 1).abs()),
               .worst_residual = (ratios - 1).abs().maxCoeff(),
               .outliers = static_cast<int>((weights == 0).count())};
   for (double* each : {&fit.rate.value, &fit.rate.slow, &fit.rate.fast}) *each = *each > 0 ? 1 / *each : 0;

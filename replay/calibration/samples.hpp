@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "offsim/core/statistics.hpp"
 #include "offsim/workloads/machine.hpp"
 
 namespace offsim {
@@ -14,9 +15,6 @@ double seconds_taken(Function function) {
   function();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
-
-// Interpolates between neighbours. `values` is not empty.
-double quantile(std::vector<double> values, double share);
 
 // A measured Figure's range leaves out this share of the samples at each end.
 inline constexpr double kTailShare = 0.1;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "offsim/core/error.hpp"
+#include "offsim/core/statistics.hpp"
 #include "offsim/replay/host/products.hpp"
 #include "offsim/replay/host/streams.hpp"
 #include "offsim/replay/scratch_folder.hpp"
@@ -26,8 +27,7 @@ template <class Sample>
 double median_of(int count, Sample sample) {
   std::vector<double> samples(count);
   for (int index = 0; index < count; ++index) samples[index] = sample(index);
-  std::nth_element(samples.begin(), samples.begin() + count / 2, samples.end());
-  return samples[count / 2];
+  return median(std::move(samples));
 }
 
 template <class Work>
@@ -96,8 +96,7 @@ void measure_streams(Rates& rates) {
     const Time ended = streams.wait(*end);
     return seconds(ended - opened) / kBatch;
   });
-  rates.enqueue_cost =
-      median_of(static_cast<int>(enqueue_costs.size()), [&](int index) { return enqueue_costs[index]; });
+  rates.enqueue_cost = median(enqueue_costs);
 
   rates.wake_cost = median_of(51, [&](int) {
     const Time deadline = Clock::now() + 300us;

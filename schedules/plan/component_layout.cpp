@@ -24,11 +24,11 @@ void sort_for_packing(const Workload& workload, std::vector<TensorId>& tensors) 
 std::map<PassId, PassUses> uses_by_pass(const Workload& workload, ComponentId component,
                                         const std::vector<WeightGroup>& groups) {
   std::vector<std::int32_t> group_of(workload.tensors.size(), -1);
-  std::vector<Cargo> cargo;
+  std::vector<SizedGroup> sized;
   for (const WeightGroup& group : groups) {
     for (const TensorId tensor : group.tensors)
-      group_of[tensor.index] = static_cast<std::int32_t>(cargo.size());
-    cargo.push_back({bytes_of(workload, group.tensors), group.keep});
+      group_of[tensor.index] = static_cast<std::int32_t>(sized.size());
+    sized.push_back({bytes_of(workload, group.tensors), group.keep});
   }
   std::map<PassId, PassUses> passes;
   for (const PassId pass : every_pass_of(workload, component)) {
@@ -36,10 +36,10 @@ std::map<PassId, PassUses> uses_by_pass(const Workload& workload, ComponentId co
     for (const Reading& reading : found.readings) {
       const std::int32_t group = group_of[reading.item];
       const bool outside = reading.gap == 0 || reading.gap == found.markers;
-      if (group < 0 || (outside && cargo[group].keep != Keep::Run))
+      if (group < 0 || (outside && sized[group].keep != Keep::Run))
         throw std::logic_error("the plan cannot bring " + workload.tensors[TensorId(reading.item)].name);
     }
-    passes[pass] = {found.markers, find_uses(found.readings, group_of, cargo)};
+    passes[pass] = {found.markers, find_uses(found.readings, group_of, sized)};
   }
   return passes;
 }

@@ -17,7 +17,6 @@ std::string fingerprint(const Workload& workload, ComponentId component);
 // Refuses a plan for another model. `origin` names the text in errors.
 Plan parse_plan(const Workload& workload, std::string_view json, std::string_view origin);
 
-
 // The model and call order that a written plan carries, without times or activations. With it, a plan
 // can be lowered where there is only the file and the live model.
 Workload plan_workload(std::string_view json, std::string_view origin);

@@ -113,17 +113,17 @@ std::vector<TensorId> read_outside_modules(const Workload& workload, ComponentId
 }
 
 std::vector<Use> find_uses(std::span<const Reading> readings, std::span<const std::int32_t> group_of,
-                           std::span<const Cargo> groups) {
+                           std::span<const SizedGroup> groups) {
   std::vector<Use> uses;
   uses.reserve(groups.size());
   std::vector<std::int32_t> latest(groups.size(), -1);
   std::int32_t newest_streamed = -1;
   for (const Reading& reading : readings) {
     const std::int32_t group = group_of[reading.item];
-    const Cargo& cargo = groups[group];
-    if (cargo.keep == Keep::Run) continue;
+    const SizedGroup& sized = groups[group];
+    if (sized.keep == Keep::Run) continue;
     std::int32_t& index = latest[group];
-    const bool goes_on = index >= 0 && (cargo.keep != Keep::Use || index == newest_streamed ||
+    const bool goes_on = index >= 0 && (sized.keep != Keep::Use || index == newest_streamed ||
                                         uses[index].release == reading.gap);
     if (goes_on) {
       uses[index].release = reading.gap;
@@ -133,10 +133,10 @@ std::vector<Use> find_uses(std::span<const Reading> readings, std::span<const st
                     .occurrence = index < 0 ? 0 : uses[index].occurrence + 1,
                     .need = reading.gap - 1,
                     .release = reading.gap,
-                    .bytes = cargo.bytes,
-                    .kept = cargo.keep == Keep::Stage});
+                    .bytes = sized.bytes,
+                    .kept = sized.keep == Keep::Stage});
     index = static_cast<std::int32_t>(uses.size()) - 1;
-    if (cargo.keep != Keep::Stage) newest_streamed = index;
+    if (sized.keep != Keep::Stage) newest_streamed = index;
   }
   return uses;
 }

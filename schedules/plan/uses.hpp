@@ -42,11 +42,10 @@ class Markers {
 
 PassReadings readings_of(const Workload& workload, const Pass& pass);
 
-
 // Tensors read before a pass's first marker or after its last. No hook can move them, so they are resident.
 std::vector<TensorId> read_outside_modules(const Workload& workload, ComponentId component);
 
-struct Cargo {
+struct SizedGroup {
   Bytes bytes;
   Keep keep = Keep::Use;
 };
@@ -67,7 +66,7 @@ enum class KeptState : std::uint8_t { Away, Issued, Present };
 
 // In the order of need. `group_of` is indexed by item; resident groups have no uses.
 std::vector<Use> find_uses(std::span<const Reading> readings, std::span<const std::int32_t> group_of,
-                           std::span<const Cargo> groups);
+                           std::span<const SizedGroup> groups);
 
 // What a group takes in an arena, and what an arena takes from PyTorch's allocator.
 Bytes slot_size(Bytes bytes);

@@ -19,7 +19,21 @@ Policy vllm_omni_policy();
 Policy zero_inference_policy();
 
 std::vector<Policy> built_in_policies() {
-  return {accelerate_model_policy(), accelerate_sequential_policy(), cache_dit_policy(), comfyui_policy(), diffusers_policy(), flexgen_policy(), lightx2v_policy(), mmgp_policy(), musubi_policy(), prefetch_policy(), resident_policy(), sglang_policy(), vllm_policy(), vllm_omni_policy(), zero_inference_policy()};
+  return {accelerate_model_policy(),
+          accelerate_sequential_policy(),
+          cache_dit_policy(),
+          comfyui_policy(),
+          diffusers_policy(),
+          flexgen_policy(),
+          lightx2v_policy(),
+          mmgp_policy(),
+          musubi_policy(),
+          prefetch_policy(),
+          resident_policy(),
+          sglang_policy(),
+          vllm_policy(),
+          vllm_omni_policy(),
+          zero_inference_policy()};
 }
 
 }  // namespace offsim

@@ -52,7 +52,9 @@ class Mover {
   [[nodiscard]] Bytes bytes(std::size_t unit) const { return division_.units[unit].bytes; }
   [[nodiscard]] bool present(std::size_t unit) const { return units_[unit].present; }
   [[nodiscard]] bool is_unawaited(std::size_t unit) const { return units_[unit].unawaited; }
-  [[nodiscard]] EventId arrival(std::size_t unit) const { return units_[unit].arrived; }  // none if never recorded
+  [[nodiscard]] EventId arrival(std::size_t unit) const {
+    return units_[unit].arrived;
+  }  // none if never recorded
   std::vector<Piece>& pieces(std::size_t unit) { return units_[unit].pieces; }
   StreamId stream(const std::string& name);
 

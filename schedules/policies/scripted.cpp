@@ -53,7 +53,7 @@ class ScriptPlayer : public Mover {
         marked_(builder_.new_event()),
         copied_back_(count()),
         is_being_copied_back_(count()),
- upload_streams_(count()) {}
+        upload_streams_(count()) {}
 
   void set_up() {
     for (std::size_t unit = 0; unit < count(); ++unit) store(unit, Place::PinnedPacked);
@@ -129,11 +129,14 @@ class ScriptPlayer : public Mover {
       return move.kind <= Move::Kind::CopyBack && move.unit >= 0 && std::cmp_less(move.unit, count()) &&
              move.stream >= 0 && move.stream < kMostStreams;
     };
-    const auto are_valid = [&](const std::vector<Move>& moves) { return std::ranges::all_of(moves, is_valid); };
+    const auto are_valid = [&](const std::vector<Move>& moves) {
+      return std::ranges::all_of(moves, is_valid);
+    };
     const auto is_known = [&](std::int32_t pass) { return pass >= 0 && pass < std::ssize(script_.moves); };
     if (!are_valid(script_.set_up) || !std::ranges::all_of(script_.moves, are_valid) ||
         script_.passes.size() != turn.passes.size() || !std::ranges::all_of(script_.passes, is_known))
-      throw InputError("the policy's moves name a unit, a stream or a pass that " + turn.component + " lacks");
+      throw InputError("the policy's moves name a unit, a stream or a pass that " + turn.component +
+                       " lacks");
   }
 
   StreamId numbered_stream(std::string_view name, std::int32_t number) {

@@ -16,7 +16,7 @@ class StageEstimate {
         event_(kNanosecondsPerSecond * machine.event_cost.value),
         tensor_(kNanosecondsPerSecond * machine.hook_tensor_cost.value),
         ring_(grouping.buffer, grouping.arena),
-        kept_(grouping.cargo.size(), KeptState::Away) {}
+        kept_(grouping.sized.size(), KeptState::Away) {}
 
   Estimate run_pass(const PassProfile& pass, const std::vector<Use>& uses, const std::vector<Use>& next) {
     const double start = end_;
@@ -132,7 +132,7 @@ class StageEstimate {
 };
 
 bool has_room_for(const PassProfile& pass, const Grouping& grouping, std::vector<Use>& uses) {
-  uses = find_uses(pass.readings, grouping.group_of, grouping.cargo);
+  uses = find_uses(pass.readings, grouping.group_of, grouping.sized);
   return fit_uses(uses, grouping.buffer, grouping.arena);
 }
 

@@ -43,11 +43,11 @@ void house(Grouping& grouping, Home home, Bytes& room) {
   for (const bool kept : {false, true}) {
     std::vector<std::size_t> groups;
     std::vector<Bytes> sizes;
-    for (std::size_t group = 1; group < grouping.cargo.size(); ++group) {
-      if (grouping.homes[group] != Home::Disk || (grouping.cargo[group].keep == Keep::Stage) != kept)
+    for (std::size_t group = 1; group < grouping.sized.size(); ++group) {
+      if (grouping.homes[group] != Home::Disk || (grouping.sized[group].keep == Keep::Stage) != kept)
         continue;
       groups.push_back(group);
-      sizes.push_back(grouping.cargo[group].bytes);
+      sizes.push_back(grouping.sized[group].bytes);
     }
     const std::vector<bool> inside = spread_into(sizes, room);
     for (std::size_t index = 0; index < groups.size(); ++index) {
@@ -61,15 +61,15 @@ void house(Grouping& grouping, Home home, Bytes& room) {
 void choose_homes(Grouping& grouping, const Allowance& allowance) {
   constexpr Bytes kUnlimited{std::numeric_limits<std::int64_t>::max()};
   const bool limited = allowance.ram || allowance.pinned;
-  grouping.homes.assign(grouping.cargo.size(), limited ? Home::Disk : Home::Pinned);
+  grouping.homes.assign(grouping.sized.size(), limited ? Home::Disk : Home::Pinned);
   if (!limited) return;
   Bytes ram = allowance.ram.value_or(kUnlimited);
   Bytes pinned = std::min(ram, allowance.pinned.value_or(kUnlimited));
   Bytes all;
   Bytes largest;
-  for (const Cargo& cargo : std::span(grouping.cargo).subspan(1)) {
-    all += cargo.bytes;
-    largest = std::max(largest, cargo.bytes);
+  for (const SizedGroup& sized : std::span(grouping.sized).subspan(1)) {
+    all += sized.bytes;
+    largest = std::max(largest, sized.bytes);
   }
   if (all > pinned && allowance.staging) {  // two blocks, which PyTorch rounds up to a power of two
     const Bytes staging = Bytes(static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(largest.count()))) * 2;
@@ -102,7 +102,7 @@ std::vector<Keep> keeps_of(const Profile& profile, const Layout& layout, Bytes l
 
 std::optional<Grouping> group_items(const Profile& profile, const Layout& layout,
                                     const Allowance& allowance) {
-  Grouping grouping{.cargo = {{.keep = Keep::Run}},
+  Grouping grouping{.sized = {{.keep = Keep::Run}},
                     .tensors = {0},
                     .depth = layout.depth,
                     .staging = allowance.staging,
@@ -125,13 +125,13 @@ std::optional<Grouping> group_items(const Profile& profile, const Layout& layout
       if (before && layout.items[index].joins && profile.items[*before].passes == item.passes) {
         group = grouping.group_of[*before];
       } else {
-        group = static_cast<std::int32_t>(grouping.cargo.size());
-        grouping.cargo.push_back({.keep = keeps[index]});
+        group = static_cast<std::int32_t>(grouping.sized.size());
+        grouping.sized.push_back({.keep = keeps[index]});
         grouping.tensors.push_back(0);
       }
     }
     grouping.group_of.push_back(group);
-    grouping.cargo[group].bytes += item.bytes;
+    grouping.sized[group].bytes += item.bytes;
     grouping.tensors[group] += static_cast<std::int32_t>(item.tensors.size());
   }
   if (staying > allowance.device) return std::nullopt;
@@ -143,8 +143,8 @@ std::optional<Grouping> group_items(const Profile& profile, const Layout& layout
 
 ComponentPlan component_plan(const Profile& profile, const Grouping& grouping) {
   ComponentPlan plan{.buffer = grouping.buffer, .depth = grouping.depth};
-  for (std::size_t group = 0; group < grouping.cargo.size(); ++group)
-    plan.groups.push_back({.keep = grouping.cargo[group].keep, .home = grouping.homes[group]});
+  for (std::size_t group = 0; group < grouping.sized.size(); ++group)
+    plan.groups.push_back({.keep = grouping.sized[group].keep, .home = grouping.homes[group]});
   plan.groups.front().tensors = profile.fixed;
   for (std::size_t index = 0; index < profile.items.size(); ++index) {
     std::vector<TensorId>& tensors = plan.groups[grouping.group_of[index]].tensors;

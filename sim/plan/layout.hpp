@@ -32,7 +32,7 @@ struct Layout {
 // A layout within an allowance. Group 0 is the resident one.
 struct Grouping {
   std::vector<std::int32_t> group_of;  // each item
-  std::vector<Cargo> cargo;
+  std::vector<SizedGroup> sized;
   std::vector<Home> homes;
   std::vector<std::int32_t> tensors;  // how many
   Bytes buffer;

@@ -166,9 +166,9 @@ std::optional<Plan> PlanBuilder::draft(const DraftOptions& options, Bytes memory
     const std::optional<Grouping> grouping =
         search(profile, allowance, machine_, matters ? effort : Effort::Quick);
     if (!grouping) return std::nullopt;
-    for (std::size_t group = 1; group < grouping->cargo.size(); ++group) {
-      if (ram && grouping->homes[group] != Home::Disk) *ram -= grouping->cargo[group].bytes;
-      if (pinned && grouping->homes[group] == Home::Pinned) *pinned -= grouping->cargo[group].bytes;
+    for (std::size_t group = 1; group < grouping->sized.size(); ++group) {
+      if (ram && grouping->homes[group] != Home::Disk) *ram -= grouping->sized[group].bytes;
+      if (pinned && grouping->homes[group] == Home::Pinned) *pinned -= grouping->sized[group].bytes;
     }
     plan.components[profile.component] = component_plan(profile, *grouping);
     if (!options.tight) plan.components[profile.component].activations = profile.activations.block;

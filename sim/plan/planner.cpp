@@ -7,6 +7,7 @@
 
 #include "offsim/core/parallel.hpp"
 #include "offsim/core/progress.hpp"
+#include "offsim/core/statistics.hpp"
 #include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/plan/plan_builder.hpp"
@@ -34,7 +35,11 @@ Bytes least_that_works(Bytes fails, Bytes works, Bytes precision, const Machine&
   while (works - fails > precision) {
     const Bytes middle = whole_budget(Bytes((fails + works).count() / 2), machine);
     if (middle >= works) break;
-    (try_budget(middle) ? works : fails) = middle;
+    if (try_budget(middle)) {
+      works = middle;
+    } else {
+      fails = middle;
+    }
   }
   return works;
 }
@@ -153,9 +158,14 @@ std::vector<FrontierPoint> find_frontier(const Workload& workload, const Machine
     }
     report_progress("frontier", ++done, points);
   });
+  std::vector<std::optional<std::pair<double, double>>> costs(points);
+  for (std::size_t index = 0; index < points; ++index) {
+    if (found[index]) costs[index] = {found[index]->memory.real(), found[index]->total.real()};
+  }
+  const std::vector<bool> marks = on_frontier(costs);
   std::vector<FrontierPoint> frontier;
-  for (const std::optional<FrontierPoint>& point : found) {
-    if (point && (frontier.empty() || point->total < frontier.back().total)) frontier.push_back(*point);
+  for (std::size_t index = 0; index < points; ++index) {
+    if (marks[index]) frontier.push_back(*found[index]);
   }
   return frontier;
 }

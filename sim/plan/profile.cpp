@@ -106,7 +106,7 @@ void read_items(const Workload& workload, const std::vector<double>& calls, Prof
   for (const std::int32_t index : itself) {
     for (const TensorId tensor : profile.items[index].tensors) item_of[tensor.index] = index;
   }
-  const std::vector<Cargo> streamed(profile.items.size());
+  const std::vector<SizedGroup> streamed(profile.items.size());
   for (std::size_t index = 0; index < profile.passes.size(); ++index) {
     PassProfile& pass = profile.passes[index];
     std::vector<std::int32_t> latest_gap(profile.items.size(), -1);

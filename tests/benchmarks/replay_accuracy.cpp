@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "offsim/core/statistics.hpp"
 #include "offsim/replay/host/host_backend.hpp"
 #include "offsim/replay/replay.hpp"
 #include "offsim/schedules/schedule.hpp"
@@ -65,7 +66,7 @@ void summary(benchmark::State& state, std::vector<double> errors) {
   if (errors.empty()) return state.SkipWithError("no replay ran before the summary");
   std::sort(errors.begin(), errors.end());
   state.counters["replays"] = static_cast<double>(errors.size());
-  state.counters["median_error_pct"] = (errors[(errors.size() - 1) / 2] + errors[errors.size() / 2]) / 2;
+  state.counters["median_error_pct"] = offsim::median(errors);
   state.counters["worst_error_pct"] = errors.back();
 }
 

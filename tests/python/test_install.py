@@ -128,10 +128,15 @@ def test_the_installed_library_is_found_by_cmake_after_it_has_moved(tmp_path, ta
     prefix = (tmp_path / "staged").rename(tmp_path / "prefix")
     assert not [file for file in prefix.rglob("*.cmake") if str(ROOT) in file.read_text()]
     shutil.copytree(ROOT / "tests/install", tmp_path / "project")
+    shutil.copy(ROOT / "docs/examples/one_ahead.cpp", tmp_path / "project")
+    assert not (prefix / "include/offsim/sim/interpreter.hpp").exists()
     output_of(
         "cmake", "-S", "project", "-B", "out", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path
     )
     output_of("cmake", "--build", "out", cwd=tmp_path)
     predicted = output_of("out/predict", table, "accelerate-sequential", cwd=tmp_path)
     assert float(predicted) == pytest.approx(SEQUENTIAL_S)
+    totals = dict(map(str.split, output_of("out/compare_policy", table, cwd=tmp_path).splitlines()))
+    assert float(totals["one-ahead"]) == pytest.approx(2 * (4 * 0.010 + 0.003))
+    assert float(totals["plan"]) < float(totals["one-ahead"]) < float(totals["accelerate-sequential"])
     assert "flux-dev" in output_of(prefix / "bin/offsim", "list", cwd=tmp_path)

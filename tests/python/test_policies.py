@@ -6,13 +6,14 @@ import json
 import multiprocessing
 import pickle
 import random
+import subprocess
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 import offsim
-from command_line import ROOT, result, run
+from command_line import BINARY, ROOT, result, run
 
 EXAMPLES = ROOT / "docs/examples"
 IDEAL = {"gpu": "ideal", "link": "1GB/s"}  # a block of the table takes 10 ms to copy, and 3 ms to run
@@ -46,6 +47,18 @@ def test_one_ahead_hides_all_but_the_last_kernel(table):
         20_000_000,
     )
     assert (prediction.policy, prediction.schedule) == ("Ahead", "Ahead:depth=1")
+
+
+def test_the_example_in_python_has_the_timeline_of_its_twin_in_cpp(tmp_path):
+    flux = ("simulate", "flux-dev/transformer", "--steps", "3", "--gpu", "rtx-4090", "--trace")
+    twin = BINARY.with_name("offsim_with_own_policy")
+    subprocess.run([twin, *flux, tmp_path / "cpp.json", "-s", "one-ahead"], check=True)
+    assert run(*flux, tmp_path / "python.json", "-s", f"{EXAMPLES}/one_ahead.py:OneAhead").returncode == 0
+    cpp, python = (
+        json.loads((tmp_path / it).read_text())["traceEvents"] for it in ("cpp.json", "python.json")
+    )
+    assert len(cpp) > 3 * 1000
+    assert [it for it in python if it["ph"] != "M"] == [it for it in cpp if it["ph"] != "M"]
 
 
 def test_the_serial_block_swap_pays_for_both_copies(tmp_path):

@@ -16,7 +16,7 @@ std::vector<std::string> many_schedules() {
                               "false|true,low_cpu_mem_usage=false|true",
                               "prefetch:group=1|3,depth=0|2,streams=1|2,wrap=false|true",
                               "prefetch:resident=2,flat=true,wait=host"}) {
-    for (const std::string& schedule : expand_ranges(pattern)) all.push_back(schedule);
+    for (const Schedule& schedule : expand_ranges(pattern)) all.push_back(schedule.text());
   }
   return all;
 }

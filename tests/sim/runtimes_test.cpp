@@ -7,8 +7,8 @@
 #include "../../docs/examples/one_ahead.cpp"  // NOLINT(bugprone-suspicious-include)
 #include "offsim/core/error.hpp"
 #include "offsim/schedules/lower.hpp"
-#include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/policy.hpp"
+#include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/simulate.hpp"
 #include "offsim/workloads/load.hpp"
 #include "support/catch.hpp"

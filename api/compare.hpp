@@ -1,0 +1,19 @@
+#pragma once
+
+#include <filesystem>
+
+#include "offsim/api/context.hpp"
+#include "offsim/compare/compare.hpp"
+
+namespace offsim::inline api {
+
+// Two results, recordings, traces or benchmark reports, or two folders of them.
+inline compare::Comparison compare(const std::filesystem::path& before, const std::filesystem::path& after,
+                                   const compare::Limits& limits, Context& context) {
+  const Watching watching(context.watch);
+  compare::Comparison comparison = compare::compare_paths(before, after, limits);
+  for (const std::string& warning : comparison.warnings) context.note("warning: " + warning);
+  return comparison;
+}
+
+}  // namespace offsim::inline api

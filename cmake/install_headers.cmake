@@ -1,0 +1,17 @@
+# Run by `cmake --install`, with SOURCE set. Installs the headers that the manual names, and all that they include.
+file(GLOB_RECURSE wanted RELATIVE ${SOURCE} ${SOURCE}/api/*.hpp)
+list(APPEND wanted compare/report.hpp core/file_guard.hpp core/files.hpp schedules/policies/blocks.hpp
+     schedules/policies/mover.hpp workloads/load.hpp)
+set(installed "")
+while(wanted)
+  list(POP_FRONT wanted header)
+  list(FIND installed ${header} position)
+  if(position EQUAL -1)
+    list(APPEND installed ${header})
+    get_filename_component(folder ${header} DIRECTORY)
+    file(INSTALL ${SOURCE}/${header} DESTINATION ${CMAKE_INSTALL_PREFIX}/include/offsim/${folder})
+    file(STRINGS ${SOURCE}/${header} included REGEX "^#include \"offsim/")
+    list(TRANSFORM included REPLACE "^#include \"offsim/([^\"]+)\".*" "\\1")
+    list(APPEND wanted ${included})
+  endif()
+endwhile()
