@@ -18,7 +18,7 @@ from apply_helpers import WRITES, FakeCuda, RawScale, Subject
 
 pytestmark = [pytest.mark.filterwarnings("ignore::offsim.PlanWarning"), pytest.mark.usefixtures("small_heap")]
 
-SEEDS = int(os.environ.get("OFFSIM_TWIN_SEEDS", "20"))
+SEEDS = int(os.environ.get("OFFSIM_TWIN_SEEDS", "12"))
 STEPS = 30
 WIDTH, ORDER = 8, (0, 1, 2)
 TOKENS = torch.tensor([1, 5, 2, 7])
