@@ -119,7 +119,7 @@ def _away_members(handler: Handler) -> dict[str, Any]:
                 return func(*args, **(kwargs or {}))
             if name == "__set__" and attribute == "data":
                 return handler.assign(*args)
-            if name in RESHAPING_METHODS and type(args[0]) is cls and args[0]._base is None:
+            if name in RESHAPING_METHODS and hasattr(args[0], "_plan") and args[0]._base is None:
                 _refuse_reshaping()
             # `detach` is `.data` with the weight's count of writes.
             func = Tensor.detach if name == "data" else func
