@@ -13,7 +13,7 @@
 #include "offsim/profiler/analysis/run_workload.hpp"
 #include "offsim/profiler/load_run.hpp"
 #include "offsim/profiler/run_timeline.hpp"
-#include "offsim/replay/calibration/calibrate.hpp"
+#include "offsim/replay/calibration/device_names.hpp"
 #include "offsim/sim/stalls.hpp"
 #include "offsim/workloads/load.hpp"
 
@@ -109,14 +109,14 @@ void store_origin(recorded::Run& run, const Workload& workload, const Machine& m
 Machine fitted_machine(const recorded::Activity& activity, const std::optional<std::string>& gpu,
                        Context& context) {
   const std::string name = recorded::gpu_name(activity.run());
-  const std::optional<std::string> known = gpu ? gpu : preset_of_device(name);
-  if (!known) {
+  const std::optional<std::string> known = gpu ? gpu : related_preset(name);
+  if (!gpu && !preset_of_device(name)) {
     context.note(
         fmt::format("{}; what it does not show is assumed as on {}, and calibrate --from with --gpu "
                     "chooses another preset",
                     name.empty() ? "the trace does not name its GPU"
                                  : "the trace's GPU " + quote(name) + " has no preset",
-                    kDefaultGpu));
+                    known.value_or(kDefaultGpu)));
   }
   return recorded::fit_machine(activity, preset(known.value_or(kDefaultGpu)));
 }
