@@ -168,17 +168,17 @@ struct HiddenRowCheck {
         origin, line, quote(text)));
   }
 
-  // A note may have several lines, unless they are rows.
+  // A cell may have several lines, unless they are rows or parts of rows.
   void check_quotes(const CsvRow& row, bool is_header) const {
     for (std::size_t column = 0; column < row.cells.size(); ++column) {
       std::string cell = row.cells[column];
       if (cell.find_first_of("\r\n") == std::string::npos) continue;
       const bool is_read = !is_header && std::ranges::count(positions, column) > 0;
-      const bool has_lines = trim(cell).find_first_of("\r\n") != std::string::npos;
+      const bool has_cells = cell.find(separator) != std::string::npos;
       std::ranges::replace(cell, '\r', '\n');
       const std::vector<std::string> lines = split(cell, '\n');
       const auto hides_row = [&](const std::string& line) { return reads_as_row(line); };
-      if ((is_read && has_lines) || std::ranges::any_of(lines, hides_row)) {
+      if ((is_read && has_cells) || std::ranges::any_of(lines, hides_row)) {
         throw InputError(
             fmt::format("{}:{}: a quotation mark is not closed on its line, and would hide the rows below; "
                         "close or remove it",

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <memory>
 #include <system_error>
+#include <algorithm>
 
 namespace offsim {
 namespace {
@@ -42,9 +43,18 @@ std::string to_utf8(const char* encoding, std::string_view bytes) {
 
 std::string decode_text(std::string_view bytes) {
   const char* encoding = take_encoding(bytes);
-  // The library drops a last letter that could begin a UTF-8 sequence, unless something follows it.
-  if (!bytes.empty() && (bytes.back() & 0x80) != 0) return to_utf8(encoding, std::string(bytes) + '\n');
-  return to_utf8(encoding, bytes);
+  if (encoding != kEncodings[rapidjson::kUTF8]) return to_utf8(encoding, bytes);
+  // Line by line, so that a row pasted in from elsewhere does not garble the others.
+  std::string text;
+  while (!bytes.empty()) {
+    const std::size_t plain = std::ranges::find_if(bytes, [](char byte) { return (byte & 0x80) != 0; }) - bytes.begin();
+    const std::string_view line = bytes.substr(plain, std::min(bytes.find('\n', plain), bytes.size()) - plain);
+    text += bytes.substr(0, plain);
+    text += to_utf8(encoding, std::string(line) + '\n');  // it would drop a last letter that could begin a sequence
+    text.pop_back();
+    bytes.remove_prefix(plain + line.size());
+  }
+  return text;
 }
 
 std::string_view TextStream::next() {

@@ -18,6 +18,10 @@ def json_bytes(document: Json) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
+def write_json(path: Path, document: Json, inputs: Iterable[Path] = ()) -> None:
+    write_output(path, json_bytes(document), inputs)
+
+
 def write_output(path: Path, data: bytes, inputs: Iterable[Path] = ()) -> None:
     """Writes a file that the user named, under the same guard as a command's. Gzips for `.gz`."""
     try:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from offsim import tables
 from offsim.errors import InputError
-from offsim.files import Json, json_bytes, write_output
+from offsim.files import Json, write_json, write_output
 from offsim.options import File
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Result(Record):
 
     def save(self, path: File) -> None:
         """Writes what `--json` prints, which `compare` reads."""
-        write_output(Path(path), json_bytes(self._fields), self._inputs)
+        write_json(Path(path), self._fields, self._inputs)
 
     def _tables(self) -> dict[str, list[Json]]:
         return {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from offsim.calls import Loaded, call, is_several, word_of
 from offsim.errors import InputError, UnavailableError
-from offsim.files import Json, json_bytes, write_output
+from offsim.files import Json, write_json
 from offsim.policies.sources import NamedPolicy, file_of_policy, fingerprint, with_labels
 
 Point = str | NamedPolicy
@@ -140,7 +140,7 @@ class Checkpoint:
             return None
 
     def write(self, key: str, answer: Json) -> None:
-        write_output(self._folder / f"{key}.json", json_bytes(_FORMAT | answer))
+        write_json(self._folder / f"{key}.json", _FORMAT | answer)
 
 
 def _locate(word: str) -> tuple[str, dict[str, str]]:
