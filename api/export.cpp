@@ -6,19 +6,19 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "offsim/api/outputs.hpp"
+#include "offsim/api/render/run_report.hpp"
+#include "offsim/api/runs.hpp"
+#include "offsim/api/timeline_files.hpp"
 #include "offsim/core/encoding.hpp"
 #include "offsim/core/file_streams.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/report/report.hpp"
 #include "offsim/notebooks_export/result_json.hpp"
-#include "offsim/profiler/analysis/exported_waits.hpp"
 #include "offsim/profiler/analysis/run_workload.hpp"
+#include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/load_run.hpp"
-#include "offsim/api/outputs.hpp"
-#include "offsim/api/runs.hpp"
-#include "offsim/api/timeline_files.hpp"
-#include "offsim/api/render/run_report.hpp"
 
 namespace offsim::inline api {
 namespace {
@@ -26,7 +26,8 @@ namespace {
 constexpr int kNewestReportedResult = 1;
 
 // What `sweep RUN` prints.
-void add_estimates_from_run(Report& report, const recorded::Activity& activity, const std::string& input, Context& context) {
+void add_estimates_from_run(Report& report, const recorded::Activity& activity, const std::string& input,
+                            Context& context) {
   const Workload workload = recorded::workload_from_uploads(activity, input);
   const Machine machine = fitted_machine(activity, std::nullopt, context);
   const Json heading = result_json("sweep", workload, machine);
@@ -43,7 +44,8 @@ void add_estimates_from_run(Report& report, const recorded::Activity& activity, 
   add_comparison(report, workload, machine);
 }
 
-void add_diagnosis(Report& report, const recorded::Run& run, const std::string& input, Context& context) {
+void add_diagnosis(Report& report, Timeline run, const std::string& input, Context& context) {
+  recorded::add_syncs_of_exported_waits(run);
   try {
     const recorded::Activity activity(run);
     Json diagnosis = diagnosis_json(recorded::diagnose(activity));
@@ -80,38 +82,36 @@ bool export_result_report(const std::string& input, const std::string& output, C
   return true;
 }
 
-void export_run_report(const std::string& input, recorded::Run run, const Timeline& timeline,
-                       const std::string& output, Context& context) {
+ExportedSize size_of(const TraceLayout& layout) { return {layout.tracks.size(), layout.rows.size()}; }
+
+ExportedSize export_run_report(const std::string& input, const Timeline& run, const std::string& output,
+                               Context& context) {
   const std::string name = std::filesystem::path(input).filename().string();
   Report report;
   report.summary = {{"command", "export"}, {"workload", name}};
-  add_timeline(report, timeline);
+  add_timeline(report, run);
   if (!run.is_complete()) report.add_note("This recording is incomplete.");
   for (const std::string& problem : run.problems) report.add_note(problem);
   for (const std::string& note : run.notes) report.add_note(note);
   // A replay's file holds two runs, which a diagnosis would take for one.
-  if (run.has_gpu_work() && !report.tables.contains("kernels")) {
-    recorded::add_syncs_of_exported_waits(run);
-    add_diagnosis(report, run, name, context);
-  }
+  if (run.has_gpu_work() && !report.tables.contains("kernels")) add_diagnosis(report, run, name, context);
   write_report(output, report, context);
+  return report.timeline ? size_of(*report.timeline) : ExportedSize();
 }
 
 }  // namespace
 
-std::optional<Timeline> export_file(const std::string& input, const std::string& output, Context& context) {
+std::optional<ExportedSize> export_file(const std::string& input, const std::string& output,
+                                        Context& context) {
   const Watching watching(context.watch);
   if (!is_report_path(output)) check_export_path(output);
   if (export_result_report(input, output, context)) return std::nullopt;
-  recorded::Run run = recorded::load_run(input);
+  const Timeline run = recorded::load_run(input);
   if (!run.is_complete()) context.note(input + " is an incomplete recording");
-  Timeline timeline = timeline_of(run);
-  if (is_report_path(output)) {
-    export_run_report(input, std::move(run), timeline, output, context);
-  } else {
-    export_timeline(output, timeline, context);
-  }
-  return timeline;
+  if (is_report_path(output)) return export_run_report(input, run, output, context);
+  const TraceLayout layout(run);
+  export_timeline(output, layout, context);
+  return size_of(layout);
 }
 
 }  // namespace offsim::inline api

@@ -14,6 +14,7 @@
 #include "offsim/sim/plan/bound.hpp"
 #include "offsim/api/runs.hpp"
 #include "offsim/api/timeline_files.hpp"
+#include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/run_file.hpp"
 
 namespace offsim::inline api {
@@ -87,9 +88,9 @@ Outputs::Outputs(const OutputPaths& paths, Context& context) : context_(context)
 }
 
 void Outputs::write_timeline(const Timeline& timeline, const Workload* workload, const Machine* machine) const {
-  if (viewer_trace_) export_timeline(*viewer_trace_, timeline, context_);
+  if (viewer_trace_) export_timeline(*viewer_trace_, TraceLayout(timeline), context_);
   if (!run_file_) return;
-  recorded::Run run = run_of(timeline);
+  Timeline run = recorded::completed(timeline);
   if (workload != nullptr) store_origin(run, *workload, *machine);
   recorded::write_run(*run_file_, run);
 }

@@ -17,11 +17,12 @@ namespace {
 recorded::UnknownWaits read_unknown_waits(const Schedule& schedule) {
   const std::vector<OptionSpec> specs{switch_option("infer_waits", false, "")};
   return Options(recorded::kAsRecorded, specs, schedule.parts().front().settings).flag("infer_waits")
-             ? recorded::UnknownWaits::InferFromStarts : recorded::UnknownWaits::GuessFromCalls;
+             ? recorded::UnknownWaits::InferFromStarts
+             : recorded::UnknownWaits::GuessFromCalls;
 }
 
 // The highest sample of the run's counters whose name ends so; 0 where it has none.
-Bytes peak_level(const recorded::Run& run, std::string_view ending) {
+Bytes peak_level(const Timeline& run, std::string_view ending) {
   Bytes peak;
   for (const recorded::Level& level : run.levels) {
     if (run.names[level.name].ends_with(ending)) peak = std::max(peak, level.bytes);
@@ -30,7 +31,7 @@ Bytes peak_level(const recorded::Run& run, std::string_view ending) {
 }
 
 // Its total is from the first GPU start to the last GPU end, as a trace's span is.
-Prediction time_reconstruction(const recorded::Run& run, const recorded::Reconstruction& rebuilt,
+Prediction time_reconstruction(const Timeline& run, const recorded::Reconstruction& rebuilt,
                                Timeline* timeline) {
   Timing timing = run_engine(rebuilt.workload, rebuilt.program, preset("ideal"), timeline);
   const Nanoseconds span = timing.last_device_end - timing.first_device_start;
@@ -88,21 +89,22 @@ Fidelity fidelity_of(const recorded::Activity& activity, const recorded::Unknown
 
 bool is_as_recorded(const Schedule& schedule) {
   const std::vector<SchedulePart> parts = schedule.parts();
-  return parts.size() == 1 && same_name(parts.front().policy, recorded::kAsRecorded) && schedule.own_policy() == nullptr;
+  return parts.size() == 1 && same_name(parts.front().policy, recorded::kAsRecorded) &&
+         schedule.own_policy() == nullptr;
 }
 
 Reconstructed reconstruct(const std::string& path, const Schedule& schedule, const recorded::WhatIf& what_if,
                           bool wants_timeline, Context& context) {
   const Watching watching(context.watch);
-  if (std::error_code absent;
-      !std::filesystem::exists(path, absent) || (path.ends_with(".csv") && !recorded::is_run_or_trace(path))) {
+  if (std::error_code absent; !std::filesystem::exists(path, absent) ||
+                              (path.ends_with(".csv") && !recorded::is_run_or_trace(path))) {
     throw InputError(
         fmt::format("{}: no run file or trace of that name, which as-recorded needs; offsim import and "
                     "offsim record write run files",
                     path));
   }
   const recorded::UnknownWaits unknown_waits = read_unknown_waits(schedule);
-  const recorded::Run run = read_run_with_gpu_work(path, context);
+  const Timeline run = read_run_with_gpu_work(path, context);
   const recorded::Activity activity(run);
   const recorded::Dependencies dependencies = recorded::find_dependencies(activity, unknown_waits);
   recorded::Reconstruction rebuilt = recorded::reconstruct(activity, dependencies, what_if);

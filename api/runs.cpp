@@ -2,49 +2,21 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <iterator>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "offsim/core/text.hpp"
-#include "offsim/profiler/analysis/exported_waits.hpp"
 #include "offsim/profiler/analysis/fit_machine.hpp"
 #include "offsim/profiler/analysis/run_workload.hpp"
+#include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/load_run.hpp"
-#include "offsim/profiler/run_timeline.hpp"
 #include "offsim/replay/calibration/calibrate.hpp"
-#include "offsim/sim/stalls.hpp"
 #include "offsim/workloads/load.hpp"
 
 namespace offsim::inline api {
 namespace {
 
-// One GPU's kernels must not hide another's stalls.
-void add_stalls_of_each_gpu(Timeline& timeline) {
-  const auto gpu_of = [](const Track& track) {
-    return track.kind == TrackKind::Stream && track.origin ? std::optional(track.origin->device)
-                                                           : std::nullopt;
-  };
-  std::set<std::int64_t> gpus;
-  for (const Track& track : timeline.tracks) {
-    if (const auto gpu = gpu_of(track)) gpus.insert(*gpu);
-  }
-  if (gpus.size() == 1) return add_stalls(timeline);
-  const auto recorded_spans = std::ssize(timeline.spans);
-  for (const std::int64_t gpu : gpus) {
-    Timeline part{.tracks = timeline.tracks};
-    std::copy_if(timeline.spans.begin(), timeline.spans.begin() + recorded_spans,
-                 std::back_inserter(part.spans),
-                 [&](const Span& span) { return gpu_of(timeline.tracks[span.track]).value_or(gpu) == gpu; });
-    const auto first_stall = std::ssize(part.spans);
-    add_stalls(part);
-    timeline.tracks.add({TrackKind::Engine, fmt::format("GPU {} stalls", gpu)});
-    timeline.spans.insert(timeline.spans.end(), part.spans.begin() + first_stall, part.spans.end());
-  }
-}
-
-Workload stored_workload(const recorded::Run& run, WorkloadRequest& request) {
+Workload stored_workload(const Timeline& run, WorkloadRequest& request) {
   const std::string& path = request.source;
   Workload workload = parse_workload(run.workload, path + ": workload");
   workload.run = std::make_shared<RunOrigin>(
@@ -61,7 +33,7 @@ Workload stored_workload(const recorded::Run& run, WorkloadRequest& request) {
 
 }  // namespace
 
-void note_gaps(const recorded::Run& run, Context& context) {
+void note_gaps(const Timeline& run, Context& context) {
   if (run.dropped_records > 0) context.note(fmt::format("CUPTI dropped {} records", run.dropped_records));
   if (run.untimed_records > 0)
     context.note(fmt::format("{} records had no times and are left out", run.untimed_records));
@@ -69,8 +41,8 @@ void note_gaps(const recorded::Run& run, Context& context) {
   for (const std::string& note : run.notes) context.note(note);
 }
 
-recorded::Run read_run_with_gpu_work(const std::string& path, Context& context) {
-  recorded::Run run = recorded::load_run(path);
+Timeline read_run_with_gpu_work(const std::string& path, Context& context) {
+  Timeline run = recorded::load_run(path);
   if (!run.has_gpu_work()) {
     throw InputError(path + ": CPU-only: a run file with no GPU work; record a program that uses CUDA");
   }
@@ -81,7 +53,7 @@ recorded::Run read_run_with_gpu_work(const std::string& path, Context& context) 
 
 Workload workload_of_run(WorkloadRequest& request, Context& context) {
   const std::string& path = request.source;
-  const recorded::Run run = read_run_with_gpu_work(path, context);
+  const Timeline run = read_run_with_gpu_work(path, context);
   if (!run.workload.empty() && !request.model) return stored_workload(run, request);
   const recorded::Activity activity(run);
   Workload workload = request.model ? recorded::workload_with_times(activity, *request.model, path)
@@ -93,18 +65,21 @@ Workload workload_of_run(WorkloadRequest& request, Context& context) {
   return workload;
 }
 
-void store_origin(recorded::Run& run, const Workload& workload, const Machine& machine) {
+void store_origin(Timeline& run, const Workload& workload, const Machine& machine) {
   Workload once = eager_workload(workload);
   const std::size_t calls = once.stages.back().call + 1;
   once.stages.resize(once.stages.size() / calls);
-  Json options{{"calls", calls}, {"repeated_stage", once.repeated_stage % once.stages.size()}, {"period", once.period}};
+  Json options{{"calls", calls},
+               {"repeated_stage", once.repeated_stage % once.stages.size()},
+               {"period", once.period}};
   if (is_compiled(workload)) options["compile"] = compile_settings_json(workload.compilation->settings);
   run.machine = dump_json(Json::parse(machine_to_json(machine)), -1);
   run.workload = dump_json(workload_to_json(once), -1);
   run.workload_options = dump_json(options, -1);
 }
 
-Machine fitted_machine(const recorded::Activity& activity, const std::optional<std::string>& gpu, Context& context) {
+Machine fitted_machine(const recorded::Activity& activity, const std::optional<std::string>& gpu,
+                       Context& context) {
   const std::string name = recorded::gpu_name(activity.run());
   const std::optional<std::string> known = gpu ? gpu : preset_of_device(name);
   if (!known) {
@@ -120,17 +95,12 @@ Machine fitted_machine(const recorded::Activity& activity, const std::optional<s
 
 Machine calibrate_from(const std::string& path, const std::optional<std::string>& gpu, Context& context) {
   const Watching watching(context.watch);
-  const recorded::Run run = read_run_with_gpu_work(path, context);
+  const Timeline run = read_run_with_gpu_work(path, context);
   Machine machine = fitted_machine(recorded::Activity(run), gpu, context);
   if (!recorded::is_fitted(machine.pinned_upload_rate))
-    context.note("the trace has no pinned upload of 1 MiB or more, so that rate is not measured; --link sets it");
+    context.note(
+        "the trace has no pinned upload of 1 MiB or more, so that rate is not measured; --link sets it");
   return machine;
-}
-
-Timeline timeline_of(const recorded::Run& run) {
-  Timeline timeline = recorded::to_timeline(run);
-  if (std::ranges::count(timeline.spans, SpanKind::Stall, &Span::kind) == 0) add_stalls_of_each_gpu(timeline);
-  return timeline;
 }
 
 }  // namespace offsim::inline api

@@ -13,21 +13,18 @@ namespace offsim::inline api {
 inline constexpr char kDefaultGpu[] = "rtx-4090";
 
 // Notes what the run lacks. Refuses one without GPU work.
-recorded::Run read_run_with_gpu_work(const std::string& path, Context& context);
-void note_gaps(const recorded::Run& run, Context& context);
+Timeline read_run_with_gpu_work(const std::string& path, Context& context);
+void note_gaps(const Timeline& run, Context& context);
 
 // The workload that a simulated run was made from, or else the one that a run's uploads show. The first also
 // gives `request` the calls and the compilation that it leaves open.
 Workload workload_of_run(WorkloadRequest& request, Context& context);
-void store_origin(recorded::Run& run, const Workload& workload, const Machine& machine);
+void store_origin(Timeline& run, const Workload& workload, const Machine& machine);
 
 // What the run does not show comes from the preset `gpu`, else from that of the run's GPU.
 Machine fitted_machine(const recorded::Activity& activity, const std::optional<std::string>& gpu,
                        Context& context);
 
 Machine calibrate_from(const std::string& path, const std::optional<std::string>& gpu, Context& context);
-
-// With the stalls of each GPU.
-Timeline timeline_of(const recorded::Run& run);
 
 }  // namespace offsim::inline api

@@ -9,15 +9,14 @@
 #include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/chrome_trace.hpp"
 #include "offsim/notebooks_export/nsight.hpp"
-#include "offsim/profiler/load_run.hpp"
 #include "offsim/profiler/nsys.hpp"
 
 namespace offsim::inline api {
 namespace {
 
-void write_nsys_report(const std::filesystem::path& path, const Timeline& timeline, Context& context) {
+void write_nsys_report(const std::filesystem::path& path, const TraceLayout& layout, Context& context) {
   const TemporaryFolder folder;
-  const std::size_t count = write_deferred_ranges(folder / "ranges", timeline);
+  const std::size_t count = write_deferred_ranges(folder / "ranges", layout);
   if (!make_nsys_report(folder / "ranges", count, path))
     context.note(fmt::format("nsys could not read {} back, so it may lack spans", path.string()));
 }
@@ -25,13 +24,13 @@ void write_nsys_report(const std::filesystem::path& path, const Timeline& timeli
 struct Exporter {
   std::string_view ending, reader;
   bool may_be_gzipped;
-  void (*write)(const std::filesystem::path&, const Timeline&, Context&);
+  void (*write)(const std::filesystem::path&, const TraceLayout&, Context&);
   void (*check)(const std::filesystem::path&) = nullptr;
 };
 
 template <auto write>
-void write_without_notes(const std::filesystem::path& path, const Timeline& timeline, Context&) {
-  write(path, timeline);
+void write_without_notes(const std::filesystem::path& path, const TraceLayout& layout, Context&) {
+  write(path, layout);
 }
 
 constexpr std::array kExporters{
@@ -64,15 +63,8 @@ void check_export_path(const std::string& path) {
   if (exporter.check != nullptr) exporter.check(path);
 }
 
-void export_timeline(const std::string& path, const Timeline& timeline, Context& context) {
-  exporter_for(path).write(path, timeline, context);
-}
-
-// Importing an export is the one way from a Timeline to a Run.
-recorded::Run run_of(const Timeline& timeline) {
-  const TemporaryFolder folder;
-  write_chrome_trace(folder / "timeline.json", timeline);
-  return recorded::load_run(folder / "timeline.json");
+void export_timeline(const std::string& path, const TraceLayout& layout, Context& context) {
+  exporter_for(path).write(path, layout, context);
 }
 
 }  // namespace offsim::inline api

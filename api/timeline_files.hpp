@@ -3,8 +3,7 @@
 #include <string>
 
 #include "offsim/api/context.hpp"
-#include "offsim/core/timeline.hpp"
-#include "offsim/profiler/run.hpp"
+#include "offsim/notebooks_export/trace_layout.hpp"
 
 // A timeline as a file for a viewer.
 namespace offsim::inline api {
@@ -16,8 +15,6 @@ std::string export_endings();
 
 // Refuses a name that no exporter can write. Call it before long work, so that none is lost.
 void check_export_path(const std::string& path);
-void export_timeline(const std::string& path, const Timeline& timeline, Context& context);
-
-recorded::Run run_of(const Timeline& timeline);
+void export_timeline(const std::string& path, const TraceLayout& layout, Context& context);
 
 }  // namespace offsim::inline api

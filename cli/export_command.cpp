@@ -13,9 +13,8 @@ namespace {
 ExitStatus run_export(const Arguments& arguments) {
   const std::string input = *arguments.get("run");
   const std::string output = *arguments.get(kOutputOption);
-  const std::optional<Timeline> timeline = export_file(input, output, context());
-  const std::size_t tracks = timeline ? timeline->tracks.size() : 0;
-  const std::size_t spans = timeline ? timeline->spans.size() : 0;
+  const std::optional<ExportedSize> timeline = export_file(input, output, context());
+  const auto [tracks, spans] = timeline.value_or(ExportedSize());
   if (arguments.wants_json()) {
     Json json = result_json("export");
     json.update({{"output", output}, {"tracks", tracks}, {"spans", spans}});

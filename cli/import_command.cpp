@@ -12,7 +12,7 @@ namespace {
 ExitStatus run_import(const Arguments& arguments) {
   const std::string input = *arguments.get("trace");
   const auto output = arguments.get(kOutputOption);
-  const recorded::Run imported = recorded::load_run(input);
+  const Timeline imported = recorded::load_run(input);
   if (!imported.has_gpu_work()) throw InputError(input + ": CPU-only: a run file with no GPU work");
   const recorded::Summary summary = recorded::summarize(imported);
   if (output) recorded::write_run(*output, imported);

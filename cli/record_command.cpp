@@ -12,7 +12,7 @@ namespace offsim::cli {
 namespace {
 
 void print_notes(const recorded::Recording& recording) {
-  const recorded::Run& run = recording.run;
+  const Timeline& run = recording.run;
   if (run.exit_status.value_or(0) != 0)
     print_note(fmt::format("the command ended with status {}", *run.exit_status));
   note_gaps(run, context());

@@ -17,7 +17,7 @@ namespace {
 ExitStatus show_run(const Arguments& arguments) {
   refuse_workload_options(arguments, "show on a run");
   const std::string path = *arguments.get("workload");
-  const recorded::Run run = read_run_with_gpu_work(path, context());
+  const Timeline run = read_run_with_gpu_work(path, context());
   const recorded::Diagnosis diagnosis = recorded::diagnose(recorded::Activity(run));
   if (arguments.wants_json()) {
     Json json = summary_json("show", run, recorded::summarize(run));

@@ -5,14 +5,14 @@
 
 #include "offsim/compare/snapshot.hpp"
 #include "offsim/core/json.hpp"
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline.hpp"
 #include "offsim/workloads/workload.hpp"
 
 namespace offsim::compare {
 
 Snapshot result_snapshot(const JsonValue& result);
 Snapshot recording_snapshot(const Workload& workload, const JsonValue& file);
-Snapshot run_snapshot(const recorded::Run& run);
+Snapshot run_snapshot(const Timeline& run);
 Snapshot benchmark_snapshot(const JsonValue& report);
 
 // Copies the values under these keys, where present. Numbers keep six digits.

@@ -15,7 +15,7 @@ namespace {
 using recorded::RangeRole;
 
 // Steps are numbered, and a profiler need not start at the same one each time.
-std::string run_layer(const recorded::Run& run, recorded::RangeId id) {
+std::string run_layer(const Timeline& run, recorded::RangeId id) {
   if (!id.valid() || run.ranges[id].role == RangeRole::Step) return "(no layer)";
   return run.names[run.ranges[id].name];
 }
@@ -24,7 +24,7 @@ bool is_host_wait(const recorded::Sync& sync) {
   return sync.kind != recorded::SyncKind::StreamWaitsForEvent && sync.kind != recorded::SyncKind::Query;
 }
 
-void add_run_counts(const recorded::Run& run, Case& added) {
+void add_run_counts(const Timeline& run, Case& added) {
   std::map<std::string, std::map<std::string, double>> counts;
   for (const recorded::Kernel& kernel : run.kernels) ++counts["kernels"][run_layer(run, kernel.layer)];
   for (const recorded::Copy& copy : run.copies) {
@@ -44,12 +44,12 @@ void add_run_counts(const recorded::Run& run, Case& added) {
   added.metrics.push_back(summed_metric("kernels", Unit::Count, counts["kernels"], Rule::Noted));
 }
 
-Metric run_time(const recorded::Run& run, std::string name, std::vector<double> samples) {
+Metric run_time(const Timeline& run, std::string name, std::vector<double> samples) {
   return {std::move(name), run.is_simulated() ? Rule::Predicted : Rule::Measured, Unit::Seconds,
           median(samples), samples};
 }
 
-Breakdown kernel_time_by_layer(const recorded::Run& run, double steps) {
+Breakdown kernel_time_by_layer(const Timeline& run, double steps) {
   Breakdown layers{.label = "kernels of"};
   for (const recorded::Kernel& kernel : run.kernels)
     layers.parts[run_layer(run, kernel.layer)] += to_seconds(kernel.end - kernel.start) / steps;
@@ -64,7 +64,7 @@ std::string stage_of_step(const std::string& name) {
 
 // Each step is a sample. Their median is blind to a few slow steps and to the time between steps, so the
 // whole run is judged too.
-void add_run_times(const recorded::Run& run, Case& added) {
+void add_run_times(const Timeline& run, Case& added) {
   const auto steps = std::ranges::count(run.ranges, RangeRole::Step, &recorded::Range::role);
   const double count = std::max(1.0, static_cast<double>(steps));
   const Breakdown layers = kernel_time_by_layer(run, count);
@@ -82,7 +82,7 @@ void add_run_times(const recorded::Run& run, Case& added) {
 }
 
 // Only that of the thread with most layers, since how threads interleave is chance.
-std::vector<std::string> run_call_order(const recorded::Run& run) {
+std::vector<std::string> run_call_order(const Timeline& run) {
   std::map<recorded::ThreadId, std::vector<std::string>> orders;
   for (const recorded::Range& range : run.ranges) {
     const bool is_layer = range.role == RangeRole::Module || range.role == RangeRole::Annotation;
@@ -102,7 +102,7 @@ void add_run_failures(bool is_complete, std::int64_t exit_status, Case& added) {
     added.failures["exit_status"] = fmt::format("the recorded program failed with status {}", exit_status);
 }
 
-Snapshot run_snapshot(const recorded::Run& run) {
+Snapshot run_snapshot(const Timeline& run) {
   Snapshot snapshot{.kind = "recorded run"};
   std::vector<std::string> gpus;
   gpus.reserve(run.gpus.size());

@@ -27,27 +27,26 @@ std::string microseconds(Nanoseconds time) {
 }
 
 std::string_view category_of(const TraceRow& row) {
-  constexpr std::array<std::string_view, 4> kByRowKind{"kernel", "gpu_memcpy", "gpu_memset", "cuda_runtime"};
-  if (row.kind != RowKind::Range) return kByRowKind[static_cast<std::size_t>(row.kind)];
-  if (row.span->kind == SpanKind::Operator) return "cpu_op";
-  return row.span->kind == SpanKind::Module || row.span->kind == SpanKind::Pass ? "user_annotation"
-                                                                                : row.domain();
+  constexpr std::array<std::string_view, 4> kByRecord{"kernel", "gpu_memcpy", "gpu_memset", "cuda_runtime"};
+  if (row.record != RecordKind::Range) return kByRecord[static_cast<std::size_t>(row.record)];
+  if (row.kind == SpanKind::Operator) return "cpu_op";
+  return row.kind == SpanKind::Module || row.kind == SpanKind::Pass ? "user_annotation" : row.domain;
 }
 
 class ChromeWriter {
  public:
-  ChromeWriter(const std::filesystem::path& path, const Timeline& timeline)
-      : timeline_(timeline), layout_(timeline), output_(path) {}
+  ChromeWriter(const std::filesystem::path& path, const TraceLayout& layout)
+      : layout_(layout), output_(path) {}
 
   void write() {
     write_head();
     write_tracks();
     write_rows();
     write_waits();
-    for (const Counter& counter : timeline_.counters) {
-      for (const Counter::Sample& sample : counter.samples) {
+    for (const Counter& counter : layout_.counters) {
+      for (const recorded::Level& sample : counter.samples) {
         event(R"("ph":"C","pid":{},"name":{},"ts":{},"args":{{"bytes":{}}})", kCounterGroup,
-              quoted(counter.name), microseconds(sample.time), sample.value.count());
+              quoted(counter.name), microseconds(sample.time), sample.bytes.count());
       }
     }
     output_.write("\n]}\n");
@@ -92,9 +91,9 @@ class ChromeWriter {
   void write_head() {
     Json head{{"schemaVersion", 1},
               {"displayTimeUnit", "ns"},
-              {"otherData", {{"format", "offsim-trace"}, {"version", 1}, {"source", timeline_.source}}},
+              {"otherData", {{"format", "offsim-trace"}, {"version", 1}, {"source", layout_.source}}},
               {"deviceProperties", Json::array()}};
-    for (const TimelineGpu& gpu : timeline_.gpus)
+    for (const recorded::Gpu& gpu : layout_.timeline.gpus)
       head["deviceProperties"].push_back(
           {{"id", gpu.device}, {"name", gpu.name}, {"totalGlobalMem", gpu.memory.count()}});
     std::string text = dump_json(head, -1);
@@ -110,7 +109,7 @@ class ChromeWriter {
 
   [[nodiscard]] std::string group_of(const LaidTrack& track) const {
     if (track.kind == TrackKind::Host) return fmt::format("host process {}", track.process);
-    if (track.kind == TrackKind::Stream) return fmt::format("GPU {}, {}", track.device, timeline_.source);
+    if (track.kind == TrackKind::Stream) return fmt::format("GPU {}, {}", track.device, layout_.source);
     return "engines, stalls and ranges";
   }
 
@@ -132,7 +131,7 @@ class ChromeWriter {
   }
 
   void write_tracks() {
-    if (!timeline_.counters.empty()) write_group(kCounterGroup, "memory");
+    if (!layout_.counters.empty()) write_group(kCounterGroup, "memory");
     for (const LaidTrack& track : layout_.tracks)
       instants_.add({.places = {write_track(track, group_of(track))}});
   }
@@ -153,24 +152,23 @@ class ChromeWriter {
     const auto add = [&](std::string_view key, const auto& value) {
       fmt::format_to(std::back_inserter(text), R"({}"{}":{})", text.empty() ? "" : ",", key, value);
     };
-    const SpanDetail& detail = *row.detail;
-    const Bytes bytes = row.span->bytes;
-    if (row.kind != RowKind::Range) add("correlation", row.correlation);
-    if (row.kind == RowKind::Range && !row.domain().empty() && category_of(row) == "user_annotation")
-      add("domain", quoted(row.domain()));
-    if (row.kind != RowKind::Call && bytes > Bytes(0)) add("bytes", bytes.count());
+    const Bytes bytes = row.bytes;
+    if (row.record != RecordKind::Range) add("correlation", row.correlation);
+    if (row.record == RecordKind::Range && !row.domain.empty() && category_of(row) == "user_annotation")
+      add("domain", quoted(row.domain));
+    if (row.record != RecordKind::Call && bytes > Bytes(0)) add("bytes", bytes.count());
     if (!row.is_work()) return text;
     add("device", layout_.tracks[row.track].device);
     add("stream", layout_.tracks[row.track].stream);
-    if (!detail.layer.empty()) add("layer", quoted(detail.layer));
+    if (!row.layer.empty()) add("layer", quoted(row.layer));
     if (row.feeds != 0) add("feeds correlation", row.feeds);
-    if (row.kind == RowKind::Copy && !row.label().empty()) add("label", quoted(row.label()));
+    if (!row.label().empty()) add("label", quoted(row.label()));
     if (bytes > Bytes(0) && row.end > row.start)
       add("memory bandwidth (GB/s)", fmt::format("{:.6f}", bytes.real() / (row.end - row.start).real()));
-    if (detail.grid[0] > 0) {
-      add("grid", fmt::format("[{}]", fmt::join(detail.grid, ",")));
-      add("block", fmt::format("[{}]", fmt::join(detail.block, ",")));
-      add("registers per thread", detail.registers);
+    if (row.kernel != nullptr && row.kernel->grid[0] > 0) {
+      add("grid", fmt::format("[{}]", fmt::join(row.kernel->grid, ",")));
+      add("block", fmt::format("[{}]", fmt::join(row.kernel->block, ",")));
+      add("registers per thread", row.kernel->registers);
     }
     return text;
   }
@@ -187,8 +185,8 @@ class ChromeWriter {
     std::vector<std::size_t> position(layout_.rows.size());
     for (std::size_t at = 0; at < position.size(); ++at) position[layout_.order[at]] = at;
     std::vector<ArrowEnd> ends;
-    for (std::size_t at = 0; at < timeline_.flows.size(); ++at) {
-      const Flow& flow = timeline_.flows[at];
+    for (std::size_t at = 0; at < layout_.flows.size(); ++at) {
+      const Flow& flow = layout_.flows[at];
       // The clocks may differ, and viewers refuse an arrow back in time.
       if (layout_.rows[flow.to].start < layout_.rows[flow.from].start) continue;
       ends.push_back({position[flow.from], false, at});
@@ -199,7 +197,7 @@ class ChromeWriter {
   }
 
   void write_arrow_end(const ArrowEnd& end, const std::vector<std::string_view>& places) {
-    const Flow& flow = timeline_.flows[end.flow];
+    const Flow& flow = layout_.flows[end.flow];
     const std::size_t row = end.is_head ? flow.to : flow.from;
     event(R"({},"id":{},{},{},"ts":{})", end.is_head ? R"("ph":"f","bp":"e")" : R"("ph":"s")", end.flow + 1,
           flow.kind == Flow::Kind::Issues ? R"("cat":"ac2g","name":"ac2g")"
@@ -225,7 +223,7 @@ class ChromeWriter {
     constexpr std::array<std::string_view, 4> kByWaitKind{"Stream Wait Event", "Event Sync", "Stream Sync",
                                                           "Context Sync"};
     std::map<TrackId, std::string> places;
-    for (const CallWait& wait : timeline_.waits) {
+    for (const CallWait& wait : layout_.waits) {
       const TraceRow& call = layout_.rows[wait.call];
       if (!places.contains(call.track)) {
         LaidTrack track = layout_.tracks[call.track];
@@ -243,8 +241,7 @@ class ChromeWriter {
     }
   }
 
-  const Timeline& timeline_;
-  const TraceLayout layout_;
+  const TraceLayout& layout_;
   OutputStream output_;
   Table<TrackId, Instant> instants_;
   std::map<std::string, int> groups_;
@@ -256,8 +253,8 @@ class ChromeWriter {
 
 }  // namespace
 
-void write_chrome_trace(const std::filesystem::path& path, const Timeline& timeline) {
-  ChromeWriter(path, timeline).write();
+void write_chrome_trace(const std::filesystem::path& path, const TraceLayout& layout) {
+  ChromeWriter(path, layout).write();
 }
 
 }  // namespace offsim

@@ -2,12 +2,12 @@
 
 #include <filesystem>
 
-#include "offsim/core/timeline.hpp"
+#include "offsim/notebooks_export/trace_layout.hpp"
 
 namespace offsim {
 
 // The Trace Event Format that Perfetto and chrome://tracing open, with the categories and arguments of
 // PyTorch's profiler, which HolisticTraceAnalysis needs.
-void write_chrome_trace(const std::filesystem::path& path, const Timeline& timeline);
+void write_chrome_trace(const std::filesystem::path& path, const TraceLayout& layout);
 
 }  // namespace offsim

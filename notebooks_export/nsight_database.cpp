@@ -100,19 +100,18 @@ std::string_view short_kernel_name(std::string_view name) {
 
 class NsightWriter {
  public:
-  NsightWriter(NewDatabase& database, const Timeline& timeline)
-      : database_(database), timeline_(timeline), layout_(timeline) {}
+  NsightWriter(NewDatabase& database, const TraceLayout& layout) : database_(database), layout_(layout) {}
 
   void write() {
     database_.execute(nsight::kTables);
-    database_.insert("META_DATA_EXPORT", {nsight::kSourceKey, valid(timeline_.source)});
+    database_.insert("META_DATA_EXPORT", {nsight::kSourceKey, valid(layout_.source)});
     write_tracks();
     for (const std::size_t at : layout_.order) write_row(layout_.rows[at]);
-    for (const CallWait& wait : timeline_.waits) write_wait(wait);
-    for (const Counter& counter : timeline_.counters) {
+    for (const CallWait& wait : layout_.waits) write_wait(wait);
+    for (const Counter& counter : layout_.counters) {
       const std::int64_t name = string_id(counter.name);
-      for (const Counter::Sample& sample : counter.samples)
-        database_.insert("OFFSIM_COUNTERS", {sample.time.count(), name, sample.value.count()});
+      for (const recorded::Level& sample : counter.samples)
+        database_.insert("OFFSIM_COUNTERS", {sample.time.count(), name, sample.bytes.count()});
     }
     database_.execute("COMMIT");
   }
@@ -137,7 +136,7 @@ class NsightWriter {
       const std::int64_t thread = nsight::global_id(track.process, track.thread);
       if (processes.insert(track.process).second)
         database_.insert("PROCESSES",
-                         {nsight::global_id(track.process), track.process, valid(timeline_.source)});
+                         {nsight::global_id(track.process), track.process, valid(layout_.source)});
       if (track.kind == TrackKind::Stream) {
         devices.insert(track.device);
         if (devices_of_processes.emplace(track.device, track.process).second) {
@@ -152,8 +151,8 @@ class NsightWriter {
     }
     // `nsys stats` leaves out the work of a device that has no row.
     for (const std::int64_t device : devices) {
-      const auto gpu = std::ranges::find(timeline_.gpus, device, &TimelineGpu::device);
-      const bool is_known = gpu != timeline_.gpus.end();
+      const auto gpu = std::ranges::find(layout_.timeline.gpus, device, &recorded::Gpu::device);
+      const bool is_known = gpu != layout_.timeline.gpus.end();
       database_.insert(
           "TARGET_INFO_GPU (id, name, totalMemory)",
           {device, valid(is_known ? gpu->name : ""), unless_zero(is_known ? gpu->memory.count() : 0)});
@@ -164,43 +163,47 @@ class NsightWriter {
     const LaidTrack& track = layout_.tracks[row.track];
     const std::int64_t start = row.start.count(), end = row.end.count(),
                        process = nsight::global_id(track.process);
-    const SpanDetail& detail = *row.detail;
-    switch (row.kind) {
-      case RowKind::Kernel:
+    switch (row.record) {
+      case RecordKind::Kernel:
         return database_.insert(
             "CUPTI_ACTIVITY_KIND_KERNEL (start, end, deviceId, streamId, correlationId, globalPid, "
             "demangledName, "
             "shortName, registersPerThread, gridX, gridY, gridZ, blockX, blockY, blockZ)",
             {start, end, track.device, track.stream, row.correlation, process, string_id(row.name),
-             string_id(short_kernel_name(row.name)), detail.registers, detail.grid[0], detail.grid[1],
-             detail.grid[2], detail.block[0], detail.block[1], detail.block[2]});
-      case RowKind::Copy:
+             string_id(short_kernel_name(row.name)), row.kernel->registers, row.kernel->grid[0],
+             row.kernel->grid[1], row.kernel->grid[2], row.kernel->block[0], row.kernel->block[1],
+             row.kernel->block[2]});
+      case RecordKind::Copy:
         return write_copy(row, track);
-      case RowKind::Fill:
+      case RecordKind::Fill:
         return database_.insert(
             "CUPTI_ACTIVITY_KIND_MEMSET (start, end, deviceId, streamId, correlationId, globalPid, bytes)",
-            {start, end, track.device, track.stream, row.correlation, process, row.span->bytes.count()});
-      case RowKind::Call:
+            {start, end, track.device, track.stream, row.correlation, process, row.bytes.count()});
+      case RecordKind::Call:
         return database_.insert("CUPTI_ACTIVITY_KIND_RUNTIME (start, end, globalTid, correlationId, nameId)",
                                 {start, end, nsight::global_id(track.process, track.thread), row.correlation,
                                  string_id(row.name)});
-      case RowKind::Range:
+      case RecordKind::Range:
         return write_range(row, track);
     }
   }
 
   void write_copy(const TraceRow& row, const LaidTrack& track) {
-    const nsight::CopyKind kind = row.copy_kind();
+    constexpr std::array kByDirection{nsight::kUnknownCopy,    nsight::kHostToDevice, nsight::kDeviceToHost,
+                                      nsight::kDeviceToDevice, nsight::kHostToHost,   nsight::kPeerToPeer};
+    const nsight::CopyKind kind = kByDirection[static_cast<std::size_t>(row.copy->direction)];
     const auto memory = [&](nsight::CopyKind on_host) -> std::int64_t {
       if (kind == nsight::kHostToHost || kind == nsight::kUnknownCopy) return nsight::kUnknownMemory;
-      return kind == on_host ? row.host_memory() : nsight::kDeviceMemory;
+      if (kind != on_host) return nsight::kDeviceMemory;
+      if (row.copy->host_memory() == recorded::Memory::Pageable) return nsight::kPageable;
+      return row.copy->host_memory() == recorded::Memory::Pinned ? nsight::kPinned : nsight::kUnknownMemory;
     };
     database_.insert(
         "CUPTI_ACTIVITY_KIND_MEMCPY (start, end, deviceId, streamId, correlationId, globalPid, bytes, "
         "copyKind, "
         "srcKind, dstKind, offsimLabel, offsimFeeds)",
         {row.start.count(), row.end.count(), track.device, track.stream, row.correlation,
-         nsight::global_id(track.process), row.span->bytes.count(), std::int64_t{kind},
+         nsight::global_id(track.process), row.bytes.count(), std::int64_t{kind},
          memory(nsight::kHostToDevice), memory(nsight::kDeviceToHost),
          unless_zero(row.label().empty() ? 0 : string_id(row.label())), unless_zero(row.feeds)});
   }
@@ -210,13 +213,13 @@ class NsightWriter {
         "NVTX_EVENTS (start, end, eventType, text, globalTid, endGlobalTid, domainId)";
     const std::int64_t thread = nsight::global_id(track.process, track.thread), start = row.start.count();
     std::int64_t domain = 0;
-    if (!row.domain().empty()) {
+    if (!row.domain.empty()) {
       const auto [known, is_new] =
-          domains_.emplace(std::pair(track.process, row.domain()), domains_.size() + 1);
+          domains_.emplace(std::pair(track.process, row.domain), domains_.size() + 1);
       domain = known->second;
       if (is_new)
         database_.insert(
-            kInto, {start, {}, std::int64_t{nsight::kNvtxDomain}, valid(row.domain()), thread, {}, domain});
+            kInto, {start, {}, std::int64_t{nsight::kNvtxDomain}, valid(row.domain), thread, {}, domain});
     }
     const bool nests = track.kind == TrackKind::Host;
     database_.insert(
@@ -246,8 +249,7 @@ class NsightWriter {
   }
 
   NewDatabase& database_;
-  const Timeline& timeline_;
-  const TraceLayout layout_;
+  const TraceLayout& layout_;
   std::map<std::string, std::string, std::less<>> valid_texts_;
   std::map<std::string_view, std::int64_t> string_ids_;
   std::map<std::pair<std::int64_t, std::string_view>, std::int64_t> domains_;  // by process and name
@@ -256,10 +258,10 @@ class NsightWriter {
 
 }  // namespace
 
-void write_nsight_database(const std::filesystem::path& path, const Timeline& timeline) {
+void write_nsight_database(const std::filesystem::path& path, const TraceLayout& layout) {
   const TemporaryFolder folder;
   NewDatabase database(folder / "export.sqlite", path.string());
-  NsightWriter(database, timeline).write();
+  NsightWriter(database, layout).write();
   copy_stream(folder / "export.sqlite", path);
 }
 

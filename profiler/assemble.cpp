@@ -8,8 +8,8 @@
 #include <map>
 #include <memory>
 
-#include "offsim/profiler/layers.hpp"
-#include "offsim/profiler/run_order.hpp"
+#include "offsim/core/timeline_builder.hpp"
+#include "offsim/profiler/complete.hpp"
 
 namespace offsim::recorded {
 namespace {
@@ -35,12 +35,10 @@ typename Map::mapped_type find_or(const Map& map, typename Map::key_type key,
   return found == map.end() ? missing : found->second;
 }
 
-using NameIds = std::unordered_map<std::string, NameId>;
-
 // Adds one journal to a run, unsorted. CUPTI's ids mean something only within their process.
 class ProcessAssembler {
  public:
-  ProcessAssembler(const Journal& journal, Run& run, NameIds& name_ids)
+  ProcessAssembler(const Journal& journal, Timeline& run, NameIndex& name_ids)
       : journal_(journal), run_(run), name_ids_(name_ids) {}
 
   void add_all() {
@@ -97,7 +95,15 @@ class ProcessAssembler {
 
   void add(const journal::Copy& record) {
     if (!accept_times(record.work.start, record.work.end)) return;
-    Copy copy{work(record.work), Bytes(record.bytes), record.direction, record.from, record.to, record.count};
+    // The journal has its own copies of these enumerations.
+    static_assert(static_cast<int>(journal::Direction::Peer) == static_cast<int>(Direction::Peer) &&
+                  static_cast<int>(journal::Memory::Managed) == static_cast<int>(Memory::Managed));
+    Copy copy{work(record.work),
+              Bytes(record.bytes),
+              static_cast<Direction>(record.direction),
+              static_cast<Memory>(record.from),
+              static_cast<Memory>(record.to),
+              record.count};
     if (!copy.call.valid()) copy.call = find_or(calls_, record.runtime_correlation);
     run_.copies.push_back(copy);
   }
@@ -181,11 +187,7 @@ class ProcessAssembler {
             find_or(calls_, record.correlation)};
   }
 
-  NameId intern(const std::string& text) {
-    const auto [known, is_new] = name_ids_.try_emplace(text, run_.names.size());
-    if (is_new) run_.names.add(text);
-    return known->second;
-  }
+  NameId intern(std::string_view text) { return name_ids_.add(run_, text); }
 
   NameId name(std::uint32_t id) {
     NameId& known = names_[id];
@@ -206,8 +208,8 @@ class ProcessAssembler {
   }
 
   const Journal& journal_;
-  Run& run_;
-  NameIds& name_ids_;
+  Timeline& run_;
+  NameIndex& name_ids_;
   Nanoseconds last_time_;
   std::unordered_map<std::uint32_t, NameId> names_;
   std::unordered_map<std::uint32_t, ThreadId> threads_;
@@ -221,9 +223,9 @@ class ProcessAssembler {
 
 }  // namespace
 
-Run assemble_run(const std::vector<Journal>& journals) {
-  Run run;
-  NameIds name_ids;
+Timeline assemble_run(const std::vector<Journal>& journals) {
+  Timeline run;
+  NameIndex name_ids;
   for (const Journal& journal : journals) ProcessAssembler(journal, run, name_ids).add_all();
   sort_and_start_at_zero(run);
   attribute_to_layers(run);

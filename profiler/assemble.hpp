@@ -2,13 +2,13 @@
 
 #include <vector>
 
+#include "offsim/core/timeline.hpp"
 #include "offsim/profiler/journal.hpp"
-#include "offsim/profiler/run.hpp"
 
 namespace offsim::recorded {
 
 // Puts the records of all processes in time order, and joins work to its call and layer, and each
 // wait to its event. Leaves `source`, `command` and `exit_status` empty.
-Run assemble_run(const std::vector<journal::Journal>& journals);
+Timeline assemble_run(const std::vector<journal::Journal>& journals);
 
 }  // namespace offsim::recorded

@@ -1,4 +1,4 @@
-#include "offsim/profiler/layers.hpp"
+#include "offsim/profiler/complete.hpp"
 
 #include <algorithm>
 
@@ -13,7 +13,7 @@ int rank_as_layer(const Range& range) {
   return range.role == RangeRole::Module ? 3 : 2;
 }
 
-RangeId innermost(const Run& run, const std::vector<RangeId>& open) {
+RangeId innermost(const Timeline& run, const std::vector<RangeId>& open) {
   RangeId best;
   for (const RangeId id : open) {
     if (!best.valid() || rank_as_layer(run.ranges[id]) >= rank_as_layer(run.ranges[best])) best = id;
@@ -21,7 +21,7 @@ RangeId innermost(const Run& run, const std::vector<RangeId>& open) {
   return best;
 }
 
-void attribute_calls(Run& run) {
+void attribute_calls(Timeline& run) {
   Table<ThreadId, std::vector<RangeId>> open_on(run.threads.size());
   std::size_t next = 0;
   for (Call& call : run.calls) {
@@ -38,7 +38,7 @@ void attribute_calls(Run& run) {
 
 }  // namespace
 
-void attribute_to_layers(Run& run) {
+void attribute_to_layers(Timeline& run) {
   attribute_calls(run);
   const auto inherit = [&](auto& all_work) {
     for (Work& work : all_work) work.layer = work.call.valid() ? run.calls[work.call].layer : RangeId();

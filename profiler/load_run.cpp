@@ -65,13 +65,13 @@ Content content_of(const std::filesystem::path& path) {
   return sniffer.content;
 }
 
-Run import_packed_nsight(const std::filesystem::path& path) {
+Timeline import_packed_nsight(const std::filesystem::path& path) {
   const TemporaryFolder folder;
   copy_stream(path, folder / "trace.sqlite");
   return import_nsight(folder / "trace.sqlite", path.string());
 }
 
-Run import_nsys_report(const std::filesystem::path& path) {
+Timeline import_nsys_report(const std::filesystem::path& path) {
   const TemporaryFolder folder;
   convert_nsys_report(path, folder / "trace.sqlite");
   return import_nsight(folder / "trace.sqlite", path.string());
@@ -88,7 +88,7 @@ bool is_run_or_trace(const std::filesystem::path& path) {
   }
 }
 
-Run load_run(const std::filesystem::path& path) {
+Timeline load_run(const std::filesystem::path& path) {
   if (std::error_code absent;
       std::filesystem::is_other(path, absent) && !std::filesystem::is_character_file(path, absent)) {
     const TemporaryFolder folder;  // a pipe can be read only once

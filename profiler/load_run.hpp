@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline.hpp"
 
 namespace offsim::recorded {
 
@@ -12,6 +12,6 @@ bool is_run_or_trace(const std::filesystem::path& path);
 
 // Reads a run file, a PyTorch profiler trace or an Nsight Systems report, plain or gzipped, whatever
 // its name. Refuses a trace without GPU work.
-Run load_run(const std::filesystem::path& path);
+Timeline load_run(const std::filesystem::path& path);
 
 }  // namespace offsim::recorded

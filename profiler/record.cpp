@@ -69,9 +69,9 @@ void discard(const fs::path& folder) {
   fs::remove_all(folder, ignored);
 }
 
-Run convert(const fs::path& folder, const Run& head) {
+Timeline convert(const fs::path& folder, const Timeline& head) {
   const std::vector<journal::Journal> journals = journal::read_journals(folder);
-  Run run = assemble_run(journals);
+  Timeline run = assemble_run(journals);
   for (const journal::Journal& journal : journals) {
     if (!run.has_gpu_work() && !journal.cannot_record.empty()) {
       throw Unavailable("nothing was recorded: " + journal.cannot_record);
@@ -83,10 +83,10 @@ Run convert(const fs::path& folder, const Run& head) {
   return run;
 }
 
-Run convert_and_write(const fs::path& folder, const Run& head, const fs::path& output) {
+Timeline convert_and_write(const fs::path& folder, const Timeline& head, const fs::path& output) {
   try {
     write_run(folder / kHeadFile, head);
-    Run run = convert(folder, head);
+    Timeline run = convert(folder, head);
     write_run(output, run);
     return run;
   } catch (const Unavailable&) {
@@ -102,7 +102,7 @@ Run convert_and_write(const fs::path& folder, const Run& head, const fs::path& o
 
 Recording record(const RecordOptions& options) {
   refuse_other_profiler();  // first, because starting the driver would load that profiler here
-  Run head;
+  Timeline head;
   head.source = describe(visible_gpu_names());
   head.command = options.command;
   const fs::path library = injection_library();
@@ -124,6 +124,6 @@ Recording record(const RecordOptions& options) {
   return recording;
 }
 
-Run recover(const fs::path& journal) { return convert(journal, read_run(journal / kHeadFile)); }
+Timeline recover(const fs::path& journal) { return convert(journal, read_run(journal / kHeadFile)); }
 
 }  // namespace offsim::recorded

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline.hpp"
 
 namespace offsim::recorded {
 
@@ -16,7 +16,7 @@ struct RecordOptions {
 };
 
 struct Recording {
-  Run run;
+  Timeline run;
   std::filesystem::path journal;  // empty unless it was kept
 };
 
@@ -25,6 +25,6 @@ struct Recording {
 Recording record(const RecordOptions& options);
 
 // The run in a journal folder that `record` left behind.
-Run recover(const std::filesystem::path& journal);
+Timeline recover(const std::filesystem::path& journal);
 
 }  // namespace offsim::recorded

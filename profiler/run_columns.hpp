@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline.hpp"
 
 // The layout of a run file, which its writer and its reader share.
 namespace offsim::recorded::layout {
@@ -97,7 +97,7 @@ void columns(Is<Sync> auto& row, auto&& visit) {
 void columns(Is<Gpu> auto& row, auto&& visit) { visit(row.device, row.name, row.memory); }
 void columns(Is<Level> auto& row, auto&& visit) { visit(row.time, row.name, row.bytes); }
 
-void tables(Is<Run> auto& run, auto&& visit) {
+void tables(Is<Timeline> auto& run, auto&& visit) {
   visit("threads", run.threads);
   visit("streams", run.streams);
   visit("ranges", run.ranges);
@@ -111,7 +111,9 @@ void tables(Is<Run> auto& run, auto&& visit) {
   visit("levels", run.levels);
 }
 
-inline constexpr std::pair<std::string_view, std::string Run::*> kOriginMembers[] = {
-    {"machine", &Run::machine}, {"workload", &Run::workload}, {"workload_options", &Run::workload_options}};
+inline constexpr std::pair<std::string_view, std::string Timeline::*> kOriginMembers[] = {
+    {"machine", &Timeline::machine},
+    {"workload", &Timeline::workload},
+    {"workload_options", &Timeline::workload_options}};
 
 }  // namespace offsim::recorded::layout

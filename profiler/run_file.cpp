@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <nlohmann/json.hpp>
+#include <stdexcept>
 
 #include "offsim/core/file_streams.hpp"
 #include "offsim/core/json.hpp"
@@ -46,7 +47,8 @@ struct CellWriter {
   }
 };
 
-void emit_run(const Run& run, const std::function<void(std::string_view)>& emit) {
+void emit_run(const Timeline& run, const std::function<void(std::string_view)>& emit) {
+  if (run.is_traced()) throw std::logic_error("a run file needs recorded::completed(timeline)");
   const Json head{{"format", kFormat},
                   {"version", kVersion},
                   {"source", run.source},
@@ -82,13 +84,13 @@ void emit_run(const Run& run, const std::function<void(std::string_view)>& emit)
 }  // namespace
 }  // namespace layout
 
-std::string format_run(const Run& run) {
+std::string format_run(const Timeline& run) {
   std::string text;
   layout::emit_run(run, [&](std::string_view piece) { text += piece; });
   return text;
 }
 
-void write_run(const std::filesystem::path& path, const Run& run) {
+void write_run(const std::filesystem::path& path, const Timeline& run) {
   OutputStream output(path);
   layout::emit_run(run, [&](std::string_view piece) { output.write(piece); });
   output.commit();

@@ -4,15 +4,15 @@
 #include <string>
 #include <string_view>
 
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline.hpp"
 
 // The format is described in docs/profiler.md.
 namespace offsim::recorded {
 
-std::string format_run(const Run& run);
-Run parse_run(std::string_view text, std::string_view origin);
+std::string format_run(const Timeline& run);
+Timeline parse_run(std::string_view text, std::string_view origin);
 
-void write_run(const std::filesystem::path& path, const Run& run);
-Run read_run(const std::filesystem::path& path);
+void write_run(const std::filesystem::path& path, const Timeline& run);
+Timeline read_run(const std::filesystem::path& path);
 
 }  // namespace offsim::recorded

@@ -4,16 +4,16 @@
 #include <functional>
 #include <limits>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
-#include <nlohmann/json.hpp>
 
 #include "offsim/core/error.hpp"
+#include "offsim/core/json.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/json_stream.hpp"
 #include "offsim/profiler/run_columns.hpp"
 #include "offsim/profiler/run_file.hpp"
-#include "offsim/core/json.hpp"
 
 namespace offsim::recorded {
 namespace layout {
@@ -117,7 +117,7 @@ class CellReader {
 
 // Runs once every table is there, so that their order in the file does not matter.
 struct ReferenceChecker {
-  const Run& run;
+  const Timeline& run;
   const RowPlace& place;
   std::size_t column = 0;
 
@@ -222,7 +222,7 @@ class RunListener : public JsonListener {
     ++place_.row;
   }
 
-  Run finish() {
+  Timeline finish() {
     if (!keys_.contains("format")) throw wrong_format("missing");
     for (const char* key : {"version", "source", "command", "libraries", "dropped_records", "untimed_records",
                             "problems", "names"})
@@ -271,7 +271,7 @@ class RunListener : public JsonListener {
     return InputError(fmt::format("{}: {}", place_.origin, problem));
   }
 
-  Run run_;
+  Timeline run_;
   RowPlace place_;
   std::set<std::string, std::less<>> keys_;
   Words* texts_ = nullptr;
@@ -280,7 +280,7 @@ class RunListener : public JsonListener {
   std::optional<JsonCopier> copier_;
 };
 
-Run run_from(InputStream&& input) {
+Timeline run_from(InputStream&& input) {
   RunListener listener(input.origin());
   read_json(input, listener);
   return listener.finish();
@@ -289,10 +289,10 @@ Run run_from(InputStream&& input) {
 }  // namespace
 }  // namespace layout
 
-Run parse_run(std::string_view text, std::string_view origin) {
+Timeline parse_run(std::string_view text, std::string_view origin) {
   return layout::run_from(InputStream(text, origin));
 }
 
-Run read_run(const std::filesystem::path& path) { return layout::run_from(InputStream(path)); }
+Timeline read_run(const std::filesystem::path& path) { return layout::run_from(InputStream(path)); }
 
 }  // namespace offsim::recorded

@@ -24,7 +24,7 @@ void add(Totals& totals, const Copy& copy) {
   }
 }
 
-void measure_extent(const Run& run, Summary& summary) {
+void measure_extent(const Timeline& run, Summary& summary) {
   if (!run.has_gpu_work()) return;
   std::set<StreamId> streams;
   Nanoseconds first(std::numeric_limits<std::int64_t>::max());
@@ -48,7 +48,7 @@ void measure_extent(const Run& run, Summary& summary) {
 
 }  // namespace
 
-Summary summarize(const Run& run) {
+Summary summarize(const Timeline& run) {
   Summary summary;
   std::map<NameId, Totals> by_name;
   const auto count = [&](const auto& work) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline.hpp"
 
 namespace offsim::recorded {
 
@@ -28,6 +28,6 @@ struct Summary : Totals {
   std::vector<LayerTotals> layers;  // in order of first appearance, then the work outside them
 };
 
-Summary summarize(const Run& run);
+Summary summarize(const Timeline& run);
 
 }  // namespace offsim::recorded

@@ -78,7 +78,7 @@ void write_guarded(const nb::bytes& path, const nb::bytes& content, const std::v
 cli::Values timeline_of_file(const nb::bytes& path) {
   const std::string name = from_bytes(path);
   const nb::gil_scoped_release released;
-  return {.timeline = timeline_of(recorded::load_run(name))};
+  return {.timeline = recorded::load_run(name)};
 }
 
 int run_main(const std::vector<nb::bytes>& words, const nb::callable& load_policy) {

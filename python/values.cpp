@@ -59,24 +59,23 @@ Schedule policy_schedule(const std::string& name, const nb::bytes& label, std::u
 }
 
 nb::tuple timeline_tables(const Timeline& timeline) {
+  const TraceLayout layout(timeline);
   std::vector<nb::object> tracks;
-  for (const std::string& name : distinct_track_names(timeline)) tracks.push_back(to_text(name));
-  std::vector<std::string_view> layers(timeline.spans.size());
-  for (const SpanDetail& detail : timeline.details) layers[detail.span] = detail.layer;
+  for (const std::string& name : distinct_track_names(layout)) tracks.push_back(to_text(name));
   nb::list spans;
-  for (const std::size_t index : reported_spans(timeline)) {
-    const Span& span = timeline.spans[index];
+  for (const TraceRow* row : reported_spans(layout)) {
+    const Span& span = *row;
     spans.append(nb::make_tuple(tracks[span.track.index], to_text(name_in_report(span.kind)),
-                                to_text(span.name), to_text(layers[index]), to_seconds(span.start),
+                                to_text(span.name), to_text(row->layer), to_seconds(span.start),
                                 to_seconds(span.end), span.bytes.count()));
   }
   nb::list memory;
-  for (const Counter& counter : timeline.counters) {
+  for (const Counter& counter : layout.counters) {
     const nb::object name = to_text(counter.name);
-    for (const Counter::Sample& sample : counter.samples)
-      memory.append(nb::make_tuple(name, to_seconds(sample.time), sample.value.count()));
+    for (const recorded::Level& sample : counter.samples)
+      memory.append(nb::make_tuple(name, to_seconds(sample.time), sample.bytes.count()));
   }
-  return nb::make_tuple(to_text(timeline.source), spans, memory);
+  return nb::make_tuple(to_text(layout.source), spans, memory);
 }
 
 nb::object timeline_of_values(const cli::Values& values) {

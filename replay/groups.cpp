@@ -61,10 +61,8 @@ GroupCalls find_group_calls(const Workload& workload, const Program& program) {
 std::vector<GroupComparison> compare_groups(const GroupCalls& calls, const Timeline& predicted,
                                             const std::vector<Nanoseconds>& measured_ends) {
   std::vector<Nanoseconds> kernel_ends;
-  for (const Span& span : predicted.spans) {
-    const bool on_stream = predicted.tracks[span.track].kind == TrackKind::Stream;
-    if (span.kind == SpanKind::Kernel && on_stream) kernel_ends.push_back(span.end);
-  }
+  kernel_ends.reserve(predicted.kernels.size());
+  for (const recorded::Kernel& kernel : predicted.kernels) kernel_ends.push_back(kernel.end);
   std::sort(kernel_ends.begin(), kernel_ends.end());
 
   std::map<std::string, Comparison> sums;

@@ -7,6 +7,7 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/progress.hpp"
+#include "offsim/core/timeline_builder.hpp"
 #include "offsim/replay/executor.hpp"
 #include "offsim/replay/groups.hpp"
 #include "offsim/replay/host_limits.hpp"
@@ -59,19 +60,6 @@ Program without_delays(Program program) {
   for (Body& body : program.bodies)
     std::erase_if(body.ops, [](const Op& each) { return std::holds_alternative<op::Delay>(each); });
   return program;
-}
-
-void append(Timeline& both, const Timeline& one, const std::string& prefix) {
-  const std::size_t first_track = both.tracks.size();
-  for (const Track& track : one.tracks) both.tracks.add({track.kind, prefix + track.name});
-  for (const Flow& flow : one.flows)
-    both.flows.push_back({flow.kind, both.spans.size() + flow.from, both.spans.size() + flow.to});
-  for (Span span : one.spans) {
-    span.track = TrackId(first_track + span.track.index);
-    both.spans.push_back(std::move(span));
-  }
-  for (const Counter& counter : one.counters)
-    both.counters.push_back({prefix + counter.name, counter.samples});
 }
 
 InputError too_large(const AllocationRefused& error) {
@@ -154,10 +142,12 @@ Replay Replayer::replay(const Program& program, const ReplayOptions& options) tr
   const RunResult& stamped = details.kept.front();
   replay.groups = compare_groups(calls, predicted, stamped.kernel_ends);
   if (options.trace) {
-    replay.timeline.source = "predicted, and " + stamped.timeline.source;
-    replay.timeline.gpus = {{.name = backend_.device(), .memory = predicted.gpus.front().memory}};
-    append(replay.timeline, predicted, "predicted ");
-    append(replay.timeline, stamped.timeline, "measured ");
+    TimelineBuilder both;
+    both.timeline.source = "predicted, and " + stamped.timeline.source;
+    both.timeline.gpus = {{.name = backend_.device(), .memory = predicted.gpus.front().memory}};
+    both.append(predicted, "predicted ");
+    both.append(stamped.timeline, "measured ");
+    replay.timeline = std::move(both.timeline);
   }
   return replay;
 } catch (const AllocationRefused& error) {

@@ -5,53 +5,42 @@
 namespace offsim {
 
 RunTracer::RunTracer(Backend& backend, const Program& program) : backend_(backend) {
-  timeline_.source = "replayed on " + backend.device();
-  host_ = timeline_.tracks.add({TrackKind::Host, "host"});
-  for (const std::string& name : program.streams)
-    streams_.add(timeline_.tracks.add({TrackKind::Stream, name}));
+  builder_.timeline.source = "replayed on " + backend.device();
+  host_ = builder_.add_track(TrackKind::Host, "host");
+  for (const std::string& name : program.streams) streams_.add(builder_.add_track(TrackKind::Stream, name));
   host_origin_ = std::chrono::steady_clock::now();
   origin_ = stamp(kComputeStream);
 }
 
-void RunTracer::open(SpanKind kind, std::string name, Bytes bytes) {
+void RunTracer::open(SpanKind kind, const std::string& name, Bytes bytes) {
   backend_.push_range(name);
-  open_.push_back(timeline_.spans.size());
-  timeline_.spans.push_back(
-      {.track = host_, .kind = kind, .name = std::move(name), .start = now(), .bytes = bytes});
+  builder_.open({{.track = host_, .kind = kind, .bytes = bytes}, name, now()});
 }
 
 void RunTracer::close() {
-  timeline_.spans[open_.back()].end = now();
-  open_.pop_back();
+  builder_.close(host_, now());
   backend_.pop_range();
 }
 
-void RunTracer::open_on(StreamId stream, SpanKind kind, std::string name, Bytes bytes) {
+void RunTracer::open_on(StreamId stream, SpanKind kind, const std::string& name, Bytes bytes) {
   backend_.push_range(name);
-  const std::size_t call = timeline_.spans.size();
-  timeline_.flows.push_back({Flow::Kind::Issues, call, call + 1});
-  timeline_.spans.push_back({.track = host_,
-                             .kind = SpanKind::Call,
-                             .name = kind == SpanKind::Kernel ? "cudaLaunchKernel" : "cudaMemcpyAsync",
-                             .start = now()});
-  queued_.push_back({.span = timeline_.spans.size(), .start = stamp(stream)});
-  timeline_.spans.push_back(
-      {.track = streams_[stream], .kind = kind, .name = std::move(name), .bytes = bytes});
+  queued_.push_back({.call = builder_.add_call(host_, kind, now(), {}),
+                     .span = builder_.add({{.track = streams_[stream], .kind = kind, .bytes = bytes}, name}),
+                     .start = stamp(stream)});
 }
 
 void RunTracer::close_on(StreamId stream) {
   queued_.back().end = stamp(stream);
-  timeline_.spans[queued_.back().span - 1].end = now();  // the call that issued it
+  builder_.place(queued_.back().call, builder_[queued_.back().call].start, now());
   backend_.pop_range();
 }
 
 Timeline RunTracer::finish() {
-  for (const Queued& queued : queued_) {
-    timeline_.spans[queued.span].start = backend_.elapsed(origin_, queued.start);
-    timeline_.spans[queued.span].end = backend_.elapsed(origin_, queued.end);
-  }
-  add_stalls(timeline_);
-  return std::move(timeline_);
+  for (const Queued& queued : queued_)
+    builder_.place(queued.span, backend_.elapsed(origin_, queued.start),
+                   backend_.elapsed(origin_, queued.end));
+  add_stalls(builder_);
+  return std::move(builder_.timeline);
 }
 
 DeviceEvent RunTracer::stamp(StreamId stream) {

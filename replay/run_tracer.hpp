@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "offsim/core/timeline.hpp"
+#include "offsim/core/timeline_builder.hpp"
 #include "offsim/replay/backend.hpp"
 
 namespace offsim {
@@ -16,18 +16,19 @@ class RunTracer {
   RunTracer(Backend& backend, const Program& program);
 
   // Host spans nest.
-  void open(SpanKind kind, std::string name, Bytes bytes = {});
+  void open(SpanKind kind, const std::string& name, Bytes bytes = {});
   void close();
 
   // Around the one call that queues the work.
-  void open_on(StreamId stream, SpanKind kind, std::string name, Bytes bytes = {});
+  void open_on(StreamId stream, SpanKind kind, const std::string& name, Bytes bytes = {});
   void close_on(StreamId stream);
 
   Timeline finish();  // the device is idle
 
  private:
   struct Queued {
-    std::size_t span = 0;
+    SpanId call;
+    SpanId span;
     DeviceEvent start;
     DeviceEvent end;
   };
@@ -36,12 +37,11 @@ class RunTracer {
   [[nodiscard]] Nanoseconds now() const;
 
   Backend& backend_;
-  Timeline timeline_;
+  TimelineBuilder builder_;
   TrackId host_;
   Table<StreamId, TrackId> streams_;
   DeviceEvent origin_;
   std::chrono::steady_clock::time_point host_origin_;
-  std::vector<std::size_t> open_;
   std::vector<Queued> queued_;
 };
 

@@ -30,7 +30,6 @@ struct Mark {
 enum class Work : std::uint8_t { Kernel, Upload, Download };
 
 // The position of a piece of work's span in the timeline that is being written.
-using SpanId = Id<struct SpanTag>;
 
 // What a stream's next TimedWork counts from.
 struct TimedPlacement {

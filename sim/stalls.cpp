@@ -17,8 +17,8 @@ enum StallRank : std::uint8_t { kComputing, kUploading, kDownloading, kPinning, 
 constexpr std::array<std::string_view, kRanks> kStallCauses{"",        "exposed upload", "copy-back",
                                                             "pinning", "disk",           "host overhead"};
 
-std::optional<StallRank> stall_rank(const Span& span, TrackKind track) {
-  if (track == TrackKind::Engine) return std::nullopt;  // it repeats what the streams show
+std::optional<StallRank> stall_rank(const Span& span) {
+  if (span.repeats_work()) return std::nullopt;
   switch (span.kind) {
     case SpanKind::Kernel:
     case SpanKind::DeviceCopy:
@@ -45,13 +45,13 @@ struct SpanEdge {
   std::optional<StallRank> rank;  // none: an end of the timeline
 };
 
-std::vector<SpanEdge> span_edges(const Timeline& timeline) {
-  std::vector<SpanEdge> edges{{timeline.spans.front().start}, {timeline.spans.front().end}};
-  for (std::size_t index = 0; index < timeline.spans.size(); ++index) {
-    const Span& span = timeline.spans[index];
+std::vector<SpanEdge> span_edges(const std::vector<Span>& spans) {
+  std::vector<SpanEdge> edges{{spans.front().start}, {spans.front().end}};
+  for (std::size_t index = 0; index < spans.size(); ++index) {
+    const Span& span = spans[index];
     edges[0].time = std::min(edges[0].time, span.start);
     edges[1].time = std::max(edges[1].time, span.end);
-    const auto rank = stall_rank(span, timeline.tracks[span.track].kind);
+    const auto rank = stall_rank(span);
     if (rank && span.start < span.end)
       edges.insert(edges.end(), {{span.start, index, rank}, {span.end, index, rank}});
   }
@@ -61,10 +61,10 @@ std::vector<SpanEdge> span_edges(const Timeline& timeline) {
 
 }  // namespace
 
-void add_stalls(Timeline& timeline) {
-  if (timeline.spans.empty()) return;
-  const std::vector<SpanEdge> edges = span_edges(timeline);
-  const TrackId track = timeline.tracks.add({TrackKind::Engine, "stalls"});
+std::vector<Stall> find_stalls(const std::vector<Span>& spans) {
+  if (spans.empty()) return {};
+  const std::vector<SpanEdge> edges = span_edges(spans);
+  std::vector<Stall> stalls;
   std::set<std::pair<StallRank, std::size_t>> running;
   for (std::size_t index = 0; index + 1 < edges.size(); ++index) {
     const SpanEdge& edge = edges[index];
@@ -73,15 +73,21 @@ void add_stalls(Timeline& timeline) {
     const StallRank rank = running.empty() ? kOnHost : running.begin()->first;
     if (end == edge.time || rank == kComputing) continue;
 
-    std::string name = std::string(kStallCauses[rank]) + ": " +
-                       (running.empty() ? "issuing work" : timeline.spans[running.begin()->second].name);
-    if (Span& last = timeline.spans.back();
-        last.track == track && last.end == edge.time && last.name == name) {
-      last.end = end;
+    std::string name = std::string(kStallCauses[rank]) + ": ";
+    name += running.empty() ? "issuing work" : spans[running.begin()->second].name;
+    if (!stalls.empty() && stalls.back().end == edge.time && stalls.back().name == name) {
+      stalls.back().end = end;
     } else {
-      timeline.spans.push_back({track, SpanKind::Stall, std::move(name), edge.time, end});
+      stalls.push_back({std::move(name), edge.time, end});
     }
   }
+  return stalls;
+}
+
+void add_stalls(TimelineBuilder& builder) {
+  const TrackId track = builder.add_track(TrackKind::Engine, "stalls");
+  for (const Stall& stall : find_stalls(spans_of(builder.timeline)))
+    builder.add({{track, SpanKind::Stall}, stall.name, stall.start, stall.end});
 }
 
 }  // namespace offsim

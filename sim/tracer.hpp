@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "offsim/core/timeline_builder.hpp"
 #include "offsim/sim/device_work.hpp"
 
 namespace offsim {
@@ -22,50 +24,52 @@ class Tracer {
 
   Tracer(const Workload& workload, const Program& program) : workload_(workload), program_(program) {}
 
-  // `origin` is the timeline's time 0.
+  // `origin` is the timeline's time 0. finish() fills `timeline`.
   void start(Timeline& timeline, const Machine& machine, Nanoseconds origin);
   [[nodiscard]] bool active() const { return timeline_ != nullptr; }
   void finish();
 
   void switch_to(std::size_t thread) { thread_ = thread; }
   void host_span(SpanKind kind, std::string_view name, Nanoseconds start, Nanoseconds end, Bytes bytes) {
-    if (active() && end > start) add_host_span(kind, name, start, end, bytes);
+    if (active() && end > start)
+      builder_.add(
+          {{.track = threads_[thread_], .kind = kind, .bytes = bytes}, name, start - origin_, end - origin_});
   }
 
   // These need an active tracer.
-  void open(SpanKind kind, std::string_view name, Nanoseconds time);
-  void close(Nanoseconds time);
+  void open(SpanKind kind, std::string_view name, Nanoseconds time) {
+    builder_.open({{threads_[thread_], kind}, name, time - origin_});
+  }
+  void close(Nanoseconds time) { builder_.close(threads_[thread_], time - origin_); }
   void sample(Level level, Nanoseconds time, Bytes value);
 
   // A span is added when its work is issued, and placed once the device knows its times.
   SpanId add(const op::Launch& launch, const Body& body, Call call);
   SpanId add(const op::Copy& copy, Call call);
   SpanId add(const op::Issue& issue, Call call);
-  void place(SpanId id, Nanoseconds start, Nanoseconds end);
+  void place(SpanId id, Nanoseconds start, Nanoseconds end) {
+    builder_.place(id, start - origin_, end - origin_);
+  }
 
   void note(const op::RecordEvent& record);
   void note(const op::StreamWait& wait);
 
  private:
-  struct Thread {
-    TrackId track;
-    std::vector<std::size_t> open_spans;
-  };
   struct Stream {
     TrackId track;
     SpanId last;
     std::vector<SpanId> awaited;  // recorded copies that its next kernel waits for
   };
 
-  void add_host_span(SpanKind kind, std::string_view name, Nanoseconds start, Nanoseconds end, Bytes bytes);
-  SpanId add_device_span(StreamId stream, Span span, Call call);
-  void feed(SpanId copy, SpanId kernel);
+  SpanId add_device_span(StreamId stream, Span span, bool pageable, Call call);
 
   const Workload& workload_;
   const Program& program_;
   Timeline* timeline_ = nullptr;
+  TimelineBuilder builder_;
+  std::array<std::vector<recorded::Level>, 4> levels_;  // by Level
   Nanoseconds origin_;
-  std::vector<Thread> threads_;
+  std::vector<TrackId> threads_;
   std::size_t thread_ = 0;
   TrackId upload_engine_;
   TrackId download_engine_;

@@ -34,7 +34,7 @@ TextRow totals_row(const std::string& name, const recorded::Totals& totals) {
 
 }  // namespace
 
-Json summary_json(std::string_view command, const recorded::Run& run, const recorded::Summary& summary) {
+Json summary_json(std::string_view command, const Timeline& run, const recorded::Summary& summary) {
   Json json = result_json(std::string(command));
   json["source"] = run.source;
   json.update(totals_json(summary));
@@ -58,8 +58,7 @@ Json summary_json(std::string_view command, const recorded::Run& run, const reco
   return json;
 }
 
-std::string summary_text(const std::string& output, const recorded::Run& run,
-                         const recorded::Summary& summary) {
+std::string summary_text(const std::string& output, const Timeline& run, const recorded::Summary& summary) {
   std::string text =
       fmt::format("{}: {}, {}; {} of GPU activity on {} stream{}\n", output, printable(run.source),
                   run.is_complete() ? "complete" : "incomplete", format_duration(summary.span),

@@ -3,15 +3,14 @@
 #include <string>
 #include <string_view>
 
+#include "offsim/core/json.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/summary.hpp"
-#include "offsim/core/json.hpp"
 
 // What record, import and export share.
 namespace offsim::inline api {
 
-Json summary_json(std::string_view command, const recorded::Run& run, const recorded::Summary& summary);
-std::string summary_text(const std::string& output, const recorded::Run& run,
-                         const recorded::Summary& summary);
+Json summary_json(std::string_view command, const Timeline& run, const recorded::Summary& summary);
+std::string summary_text(const std::string& output, const Timeline& run, const recorded::Summary& summary);
 
 }  // namespace offsim::inline api

@@ -53,28 +53,25 @@ void write_csv_rows(OutputStream& output, const Json& rows) {
     write_line([&](const std::string& column) { return csv_cell(row.value(column, Json())); });
 }
 
-void write_csv_spans(OutputStream& output, const Timeline& timeline) {
-  std::vector<std::string> tracks = distinct_track_names(timeline);
+void write_csv_spans(OutputStream& output, const TraceLayout& layout) {
+  std::vector<std::string> tracks = distinct_track_names(layout);
   for (std::string& name : tracks) name = csv_text(name);
-  std::vector<std::string_view> layers(timeline.spans.size());
-  for (const SpanDetail& detail : timeline.details) layers[detail.span] = detail.layer;
   output.write("track,kind,name,layer,start_s,end_s,duration_s,bytes\n");
-  for (const std::size_t index : reported_spans(timeline)) {
-      const Span& span = timeline.spans[index];
-      output.write(fmt::format("{},{},{},{},{},{},{},{}\n", tracks[span.track.index],
-                               name_in_report(span.kind), csv_text(span.name), csv_text(layers[index]),
-                               csv_seconds(span.start), csv_seconds(span.end),
-                               csv_seconds(span.end - span.start), span.bytes.count()));
-      check_interrupt();
+  for (const TraceRow* span : reported_spans(layout)) {
+    output.write(fmt::format("{},{},{},{},{},{},{},{}\n", tracks[span->track.index],
+                             name_in_report(span->kind), csv_text(span->name), csv_text(span->layer),
+                             csv_seconds(span->start), csv_seconds(span->end),
+                             csv_seconds(span->end - span->start), span->bytes.count()));
+    check_interrupt();
   }
 }
 
-void write_csv_memory(OutputStream& output, const Timeline& timeline) {
+void write_csv_memory(OutputStream& output, const TraceLayout& layout) {
   output.write("counter,time_s,bytes\n");
-  for (const Counter& counter : timeline.counters) {
+  for (const Counter& counter : layout.counters) {
     const std::string name = csv_text(counter.name);
-    for (const Counter::Sample& sample : counter.samples)
-      output.write(fmt::format("{},{},{}\n", name, csv_seconds(sample.time), sample.value.count()));
+    for (const recorded::Level& sample : counter.samples)
+      output.write(fmt::format("{},{},{}\n", name, csv_seconds(sample.time), sample.bytes.count()));
   }
 }
 

@@ -42,12 +42,9 @@ std::string deflated_base64(std::string_view text) {
 }
 
 // The spans to show, by start and the longer first.
-std::vector<const Span*> spans_for_page(const Timeline& timeline) {
-  std::vector<const Span*> spans;
-  for (const Span& span : timeline.spans) {
-    if (is_reported(timeline, span)) spans.push_back(&span);
-  }
-  std::ranges::sort(spans, [](const Span* one, const Span* other) {
+std::vector<const TraceRow*> spans_for_page(const TraceLayout& layout) {
+  std::vector<const TraceRow*> spans = reported_spans(layout);
+  std::ranges::sort(spans, [](const TraceRow* one, const TraceRow* other) {
     if (one->start != other->start) return one->start < other->start;
     return one->end != other->end ? one->end > other->end : one < other;
   });
@@ -55,14 +52,12 @@ std::vector<const Span*> spans_for_page(const Timeline& timeline) {
 }
 
 // page/lanes.js reads this. Times are differences in nanoseconds, which repeat and so pack well.
-std::string timeline_for_page(const Timeline& timeline) {
-  std::vector<const Span*> spans = spans_for_page(timeline);
+std::string timeline_for_page(const TraceLayout& layout) {
+  std::vector<const TraceRow*> spans = spans_for_page(layout);
   const std::size_t left_out = spans.size() - std::min(spans.size(), kMostPageSpans);
   spans.resize(spans.size() - left_out);
-  std::vector<std::string_view> layers(timeline.spans.size());
-  for (const SpanDetail& detail : timeline.details) layers[detail.span] = detail.layer;
 
-  Json head{{"tracks", distinct_track_names(timeline)}, {"leftOut", left_out}, {"kinds", Json::array()}};
+  Json head{{"tracks", distinct_track_names(layout)}, {"leftOut", left_out}, {"kinds", Json::array()}};
   for (int kind = 0; kind <= static_cast<int>(SpanKind::Operator); ++kind)
     head["kinds"].push_back(name_in_report(static_cast<SpanKind>(kind)));
   Json names = Json::array();
@@ -73,15 +68,14 @@ std::string timeline_for_page(const Timeline& timeline) {
     return known->second;
   };
   const Nanoseconds origin = spans.empty() ? Nanoseconds() : spans.front()->start;
-  std::vector<std::string> tracks(timeline.tracks.size());
-  std::vector<Nanoseconds> previous(timeline.tracks.size(), origin);
-  for (const Span* span : spans) {
+  std::vector<std::string> tracks(layout.tracks.size());
+  std::vector<Nanoseconds> previous(layout.tracks.size(), origin);
+  for (const TraceRow* span : spans) {
     std::string& text = tracks[span->track.index];
     Nanoseconds& start = previous[span->track.index];
     fmt::format_to(std::back_inserter(text), "{}{},{},{},{},{},{}", text.empty() ? "" : ",",
                    (span->start - start).count(), (span->end - span->start).count(),
-                   static_cast<int>(span->kind), number_of(span->name),
-                   number_of(layers[static_cast<std::size_t>(span - timeline.spans.data())]),
+                   static_cast<int>(span->kind), number_of(span->name), number_of(span->layer),
                    span->bytes.count());
     start = span->start;
     check_interrupt();
@@ -89,14 +83,14 @@ std::string timeline_for_page(const Timeline& timeline) {
   head["names"] = std::move(names);
   head["counterNames"] = Json::array();
   std::vector<std::string> counters;
-  for (const Counter& counter : timeline.counters) {
+  for (const Counter& counter : layout.counters) {
     head["counterNames"].push_back(counter.name);
     std::string& text = counters.emplace_back();
-    Counter::Sample last{origin, Bytes()};
-    for (const Counter::Sample& sample : counter.samples) {
+    recorded::Level last{origin};
+    for (const recorded::Level& sample : counter.samples) {
       if (left_out > 0 && sample.time > spans.back()->start) break;
       fmt::format_to(std::back_inserter(text), "{}{},{}", text.empty() ? "" : ",",
-                     (sample.time - last.time).count(), sample.value.count() - last.value.count());
+                     (sample.time - last.time).count(), sample.bytes.count() - last.bytes.count());
       last = sample;
     }
   }

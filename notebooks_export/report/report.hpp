@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <string>
@@ -9,7 +10,7 @@
 #include <vector>
 
 #include "offsim/core/json.hpp"
-#include "offsim/core/timeline.hpp"
+#include "offsim/notebooks_export/trace_layout.hpp"
 
 // One set of tidy tables, written as a page, as CSV files or as a notebook. docs/reports.md lists them.
 namespace offsim {
@@ -17,7 +18,7 @@ namespace offsim {
 struct Report {
   Json summary = Json::object();  // one row
   Json tables = Json::object();   // by name, each a list of flat rows
-  const Timeline* timeline = nullptr;
+  std::shared_ptr<const TraceLayout> timeline;
 
   void add_row(const std::string& table, Json row);
   void add_note(std::string_view text);
@@ -31,12 +32,10 @@ void add_sweep(Report& report, const JsonValue& sweep);
 void add_timeline(Report& report, const Timeline& timeline);
 
 std::string_view name_in_report(SpanKind kind);
-// False for a span that repeats another, so that sums over the rest are right.
-bool is_reported(const Timeline& timeline, const Span& span);
-// The positions of the others, track by track.
-std::vector<std::size_t> reported_spans(const Timeline& timeline);
+// Track by track, without the spans that repeat others, so that sums over them are right.
+std::vector<const TraceRow*> reported_spans(const TraceLayout& layout);
 // Numbered where two tracks share one.
-std::vector<std::string> distinct_track_names(const Timeline& timeline);
+std::vector<std::string> distinct_track_names(const TraceLayout& layout);
 
 void write_html_report(const std::filesystem::path& path, const Report& report);
 // The main table goes to `path`, and each other one to its table_path.

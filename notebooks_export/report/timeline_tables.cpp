@@ -31,10 +31,10 @@ std::string_view run_of_track(const Track& track) {
   return {};
 }
 
-Nanoseconds length_of_run(const Timeline& timeline, std::string_view run) {
+Nanoseconds length_of_run(const TraceLayout& layout, std::string_view run) {
   std::optional<Nanoseconds> start, end;
-  for (const Span& span : timeline.spans) {
-    if (run_of_track(timeline.tracks[span.track]) != run) continue;
+  for (const Span& span : layout.rows) {
+    if (run_of_track(layout.tracks[span.track]) != run) continue;
     start = std::min(start.value_or(span.start), span.start);
     end = std::max(end.value_or(span.end), span.end);
   }
@@ -47,9 +47,9 @@ struct StallSum {
 };
 
 // One GPU's stalls, and in the rest of the run it computes.
-void add_split_of_track(Report& report, const Timeline& timeline, TrackId track) {
+void add_split_of_track(Report& report, const TraceLayout& layout, TrackId track) {
   std::map<std::string_view, StallSum> sums;
-  for (const Span& span : timeline.spans) {
+  for (const Span& span : layout.rows) {
     if (span.track != track || span.kind != SpanKind::Stall) continue;
     sums[span.name].time += span.end - span.start;
     ++sums[span.name].count;
@@ -62,9 +62,9 @@ void add_split_of_track(Report& report, const Timeline& timeline, TrackId track)
     parts[part] += sum.time;
     longest.emplace(Nanoseconds() - sum.time, name);
   }
-  const std::string& title = timeline.tracks[track].name;
+  const std::string& title = layout.tracks[track].name;
   const std::string run = title == "stalls" ? "this run" : title.substr(0, title.rfind(" stalls"));
-  const Nanoseconds total = length_of_run(timeline, run_of_track(timeline.tracks[track]));
+  const Nanoseconds total = length_of_run(layout, run_of_track(layout.tracks[track]));
   Nanoseconds compute = total;
   for (const Nanoseconds part : parts) compute -= part;
   Json row{{"run", run}, {"total_s", to_seconds(total)}, {"compute_s", to_seconds(compute)}};
@@ -83,12 +83,11 @@ void add_split_of_track(Report& report, const Timeline& timeline, TrackId track)
 }
 
 // Nothing unless the timeline is a replay's.
-void add_kernels_of_replay(Report& report, const Timeline& timeline) {
+void add_kernels_of_replay(Report& report, const TraceLayout& layout) {
   std::map<std::string_view, std::map<std::string_view, Nanoseconds>> times;
-  for (const Span& span : timeline.spans) {
-    const Track& track = timeline.tracks[span.track];
-    if (track.kind == TrackKind::Stream && span.kind == SpanKind::Kernel)
-      times[span.name][run_of_track(track)] += span.end - span.start;
+  for (const Span& span : layout.rows) {
+    if (span.record == RecordKind::Kernel)
+      times[span.name][run_of_track(layout.tracks[span.track])] += span.end - span.start;
   }
   for (const auto& [name, runs] : times) {
     if (!runs.contains(kPredictedTracks) || !runs.contains(kMeasuredTracks)) continue;
@@ -107,25 +106,19 @@ std::string_view name_in_report(SpanKind kind) {
   return kByKind.at(static_cast<std::size_t>(kind));
 }
 
-bool is_reported(const Timeline& timeline, const Span& span) {
-  constexpr std::array kWork{SpanKind::Kernel, SpanKind::Upload, SpanKind::Download, SpanKind::DeviceCopy,
-                             SpanKind::Fill};
-  return timeline.tracks[span.track].kind != TrackKind::Engine || std::ranges::count(kWork, span.kind) == 0;
-}
-
-std::vector<std::size_t> reported_spans(const Timeline& timeline) {
-  std::vector<std::size_t> positions;
-  for (std::size_t index = 0; index < timeline.spans.size(); ++index) {
-    if (is_reported(timeline, timeline.spans[index])) positions.push_back(index);
+std::vector<const TraceRow*> reported_spans(const TraceLayout& layout) {
+  std::vector<const TraceRow*> rows;
+  for (const TraceRow& row : layout.rows) {
+    if (!row.repeats_work()) rows.push_back(&row);
   }
-  std::ranges::stable_sort(positions, {}, [&](std::size_t index) { return timeline.spans[index].track; });
-  return positions;
+  std::ranges::stable_sort(rows, {}, &TraceRow::track);
+  return rows;
 }
 
-std::vector<std::string> distinct_track_names(const Timeline& timeline) {
+std::vector<std::string> distinct_track_names(const TraceLayout& layout) {
   std::vector<std::string> names;
   std::map<std::string, int> uses;
-  for (const Track& track : timeline.tracks) {
+  for (const Track& track : layout.tracks) {
     const int use = ++uses[track.name];
     names.push_back(use == 1 ? track.name : fmt::format("{} #{}", track.name, use));
   }
@@ -133,19 +126,20 @@ std::vector<std::string> distinct_track_names(const Timeline& timeline) {
 }
 
 void add_timeline(Report& report, const Timeline& timeline) {
-  if (timeline.spans.empty()) return;
-  report.timeline = &timeline;
-  report.summary["source"] = timeline.source;
+  if (timeline.ranges.empty() && timeline.calls.empty() && !timeline.has_gpu_work()) return;
+  report.timeline = std::make_shared<const TraceLayout>(timeline);
+  const TraceLayout& layout = *report.timeline;
+  report.summary["source"] = layout.source;
   std::set<TrackId> stalled;
-  for (const Span& span : timeline.spans) {
+  for (const Span& span : layout.rows) {
     if (span.kind == SpanKind::Stall) stalled.insert(span.track);
   }
-  for (const TrackId track : timeline.tracks.ids()) {
-    const Track& each = timeline.tracks[track];
+  for (const TrackId track : layout.tracks.ids()) {
+    const Track& each = layout.tracks[track];
     if (stalled.contains(track) || (each.kind == TrackKind::Engine && each.name.ends_with("stalls")))
-      add_split_of_track(report, timeline, track);
+      add_split_of_track(report, layout, track);
   }
-  add_kernels_of_replay(report, timeline);
+  add_kernels_of_replay(report, layout);
 }
 
 }  // namespace offsim

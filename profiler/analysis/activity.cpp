@@ -4,6 +4,7 @@
 #include <cctype>
 #include <cmath>
 #include <set>
+#include <stdexcept>
 #include <utility>
 
 #include "offsim/core/error.hpp"
@@ -28,7 +29,8 @@ Operation operation_of(const Copy& copy) {
 
 }  // namespace
 
-Activity::Activity(const Run& run) : run_(run) {
+Activity::Activity(const Timeline& run) : run_(run) {
+  if (run.is_traced()) throw std::logic_error("an analysis needs recorded::completed(timeline)");
   if (!run.has_gpu_work()) {
     throw InputError("the run has no GPU work; record it again with CUDA activity switched on");
   }

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "offsim/core/timeline.hpp"
-#include "offsim/profiler/run.hpp"
 
 namespace offsim::recorded {
 
@@ -42,9 +41,9 @@ struct Operation : Work {
 class Activity {
  public:
   // Refuses a run without GPU work.
-  explicit Activity(const Run& run);
+  explicit Activity(const Timeline& run);
 
-  [[nodiscard]] const Run& run() const { return run_; }
+  [[nodiscard]] const Timeline& run() const { return run_; }
   [[nodiscard]] const Table<OperationId, Operation>& operations() const { return operations_; }
   [[nodiscard]] const Operation& operator[](OperationId id) const { return operations_[id]; }
   [[nodiscard]] Nanoseconds first_start() const { return first_start_; }
@@ -73,7 +72,7 @@ class Activity {
   void order_by_issue();
   void collect_syncs();
 
-  const Run& run_;
+  const Timeline& run_;
   Table<CallId, CallId> outermost_;
   Table<OperationId, Operation> operations_;
   Table<StreamId, StreamId> working_streams_;

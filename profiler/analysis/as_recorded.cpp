@@ -44,12 +44,12 @@ class RunLowering {
         what_if_(what_if),
         copy_latency_(copy_latency_of(activity)),
         streams_(run_.streams.size()),
-        lanes_of_(run_.threads.size(), -1),
+        thread_numbers_(run_.threads.size(), -1),
         marks_(activity.operations().size()),
         step_signals_(dependencies.steps.size()) {}
 
   Program lower() && {
-    lanes_.emplace_back();
+    host_threads_.emplace_back();
     plan_marks();
     for (OperationId id(0); id.index < std::ssize(marks_) && !activity_[id].place.valid(); ++id.index)
       issue(id);
@@ -57,54 +57,55 @@ class RunLowering {
     release_held(OperationId(marks_.size()));
 
     program_.schedule = kAsRecorded;
-    program_.stages = {{{program_.bodies.add(std::move(lanes_.front().body))}}};
-    for (std::size_t lane = 1; lane < lanes_.size(); ++lane)
-      program_.threads.push_back(std::move(lanes_[lane].body));
+    program_.stages = {{{program_.bodies.add(std::move(host_threads_.front().body))}}};
+    for (std::size_t thread = 1; thread < host_threads_.size(); ++thread)
+      program_.threads.push_back(std::move(host_threads_[thread].body));
     return std::move(program_);
   }
 
  private:
-  struct Lane {
+  struct HostThread {
     Body body;
     Nanoseconds owed;  // by which the thread is late, and which later delays make up
   };
   struct Mark {
-    int lane = 0;  // that issues the operation
+    int thread = 0;  // that issues the operation
     offsim::EventId event;
     SignalId signal;  // raised once it is issued
     bool is_issued = false;
   };
 
-  int lane_of(CallId call) {
+  int thread_of(CallId call) {
     if (!call.valid()) return 0;
-    int& lane = lanes_of_[run_.calls[call].thread];
-    if (lane < 0) {
-      lane = thread_count_++;
-      lanes_.resize(thread_count_);
+    int& thread = thread_numbers_[run_.calls[call].thread];
+    if (thread < 0) {
+      thread = thread_count_++;
+      host_threads_.resize(thread_count_);
     }
-    return lane;
+    return thread;
   }
 
   void plan_marks() {
-    for (const HostStep& step : dependencies_.steps) lane_of(step.call);
-    for (const OperationId id : marks_.ids()) marks_[id].lane = lane_of(activity_[id].place);
-    const auto need_order = [&](int lane, OperationId id) {
+    for (const HostStep& step : dependencies_.steps) thread_of(step.call);
+    for (const OperationId id : marks_.ids()) marks_[id].thread = thread_of(activity_[id].place);
+    const auto need_order = [&](int thread, OperationId id) {
       Mark& mark = marks_[id];
-      if (mark.lane != lane && !mark.signal.valid()) mark.signal = SignalId(program_.signal_count++);
+      if (mark.thread != thread && !mark.signal.valid()) mark.signal = SignalId(program_.signal_count++);
     };
-    const auto need_event = [&](int lane, OperationId id) {
-      need_order(lane, id);
+    const auto need_event = [&](int thread, OperationId id) {
+      need_order(thread, id);
       if (!marks_[id].event.valid()) marks_[id].event = offsim::EventId(program_.event_count++);
     };
     for (const OperationId id : marks_.ids()) {
-      if (activity_[id].previous.valid()) need_order(marks_[id].lane, activity_[id].previous);
-      for (const OperationId other : dependencies_.constraints[id].after) need_event(marks_[id].lane, other);
+      if (activity_[id].previous.valid()) need_order(marks_[id].thread, activity_[id].previous);
+      for (const OperationId other : dependencies_.constraints[id].after)
+        need_event(marks_[id].thread, other);
     }
     for (const HostStep& step : dependencies_.steps) {
-      const int lane = lane_of(step.call);
-      for (const OperationId id : step.awaited) need_event(lane, id);
-      if (step.poll.awaited.valid()) need_event(lane, step.poll.awaited);
-      if (step.blocks_on.valid()) need_event(lane, step.blocks_on);
+      const int thread = thread_of(step.call);
+      for (const OperationId id : step.awaited) need_event(thread, id);
+      if (step.poll.awaited.valid()) need_event(thread, step.poll.awaited);
+      if (step.blocks_on.valid()) need_event(thread, step.blocks_on);
       if (is_handed_over(step) && !step_signals_[step.follows].valid()) {
         step_signals_[step.follows] = SignalId(program_.signal_count++);
       }
@@ -112,21 +113,21 @@ class RunLowering {
   }
 
   bool is_handed_over(const HostStep& step) {
-    return step.follows.valid() && lane_of(dependencies_.steps[step.follows].call) != lane_of(step.call);
+    return step.follows.valid() && thread_of(dependencies_.steps[step.follows].call) != thread_of(step.call);
   }
 
   void add_step(HostStepId id) {
     const HostStep& step = dependencies_.steps[id];
-    const int lane = lane_of(step.call);
-    if (is_handed_over(step)) emit(lane, op::HostWaitSignal{step_signals_[step.follows]});
-    if (step.poll.awaited.valid()) wait_for(lane, step.poll.awaited);
-    delay(lane, step.gap, {});
-    for (const OperationId other : step.awaited) wait_for(lane, other);
-    delay(lane, step.lead, label(std::string(activity_.name_of(step.call))));
+    const int thread = thread_of(step.call);
+    if (is_handed_over(step)) emit(thread, op::HostWaitSignal{step_signals_[step.follows]});
+    if (step.poll.awaited.valid()) wait_for(thread, step.poll.awaited);
+    delay(thread, step.gap, {});
+    for (const OperationId other : step.awaited) wait_for(thread, other);
+    delay(thread, step.lead, label(std::string(activity_.name_of(step.call))));
     for (OperationId work = step.first; work != step.end; ++work.index) issue(work);
-    if (step.blocks_on.valid()) wait_for(lane, step.blocks_on);
-    delay(lane, step.tail, {});
-    if (step_signals_[id].valid()) emit(lane, op::Signal{step_signals_[id]});
+    if (step.blocks_on.valid()) wait_for(thread, step.blocks_on);
+    delay(thread, step.tail, {});
+    if (step_signals_[id].valid()) emit(thread, op::Signal{step_signals_[id]});
   }
 
   // A stream can wait only for work that has been issued. So a copy whose turn comes after a later one's is
@@ -170,15 +171,15 @@ class RunLowering {
   }
 
   void emit_work(OperationId id) {
-    const int lane = marks_[id].lane;
+    const int thread = marks_[id].thread;
     const Operation& operation = activity_[id];
     const Constraints& constraints = dependencies_.constraints[id];
     const offsim::StreamId stream = stream_of(operation.stream);
-    if (operation.previous.valid()) wait_until_issued(lane, operation.previous);
+    if (operation.previous.valid()) wait_until_issued(thread, operation.previous);
     for (const OperationId other : constraints.after) {
       if (!marks_[other].is_issued) continue;
-      wait_until_issued(lane, other);
-      emit(lane, op::StreamWait{stream, marks_[other].event});
+      wait_until_issued(thread, other);
+      emit(thread, op::StreamWait{stream, marks_[other].event});
     }
     const TimedId work = program_.timed.add(
         {.kind = operation.kind,
@@ -189,32 +190,32 @@ class RunLowering {
          .latency = constraints.latency,
          .gap = constraints.gap,
          .not_before = constraints.not_before.value_or(dependencies_.origin) - dependencies_.origin});
-    emit(lane, op::Issue{work, stream});
-    if (marks_[id].event.valid()) emit(lane, op::RecordEvent{marks_[id].event, stream});
-    if (marks_[id].signal.valid()) emit(lane, op::Signal{marks_[id].signal});
+    emit(thread, op::Issue{work, stream});
+    if (marks_[id].event.valid()) emit(thread, op::RecordEvent{marks_[id].event, stream});
+    if (marks_[id].signal.valid()) emit(thread, op::Signal{marks_[id].signal});
     marks_[id].is_issued = true;
     held_.erase(id);
   }
 
-  void wait_until_issued(int lane, OperationId id) {
-    if (marks_[id].lane != lane) emit(lane, op::HostWaitSignal{marks_[id].signal});
+  void wait_until_issued(int thread, OperationId id) {
+    if (marks_[id].thread != thread) emit(thread, op::HostWaitSignal{marks_[id].signal});
   }
 
-  void wait_for(int lane, OperationId id) {
+  void wait_for(int thread, OperationId id) {
     if (held_.contains(id)) release_held(id);
-    wait_until_issued(lane, id);
-    emit(lane, op::HostWaitEvent{marks_[id].event});
-    lanes_[lane].owed = {};
+    wait_until_issued(thread, id);
+    emit(thread, op::HostWaitEvent{marks_[id].event});
+    host_threads_[thread].owed = {};
   }
 
-  void delay(int lane, Nanoseconds duration, LabelId name) {
-    Nanoseconds& owed = lanes_[lane].owed;
+  void delay(int thread, Nanoseconds duration, LabelId name) {
+    Nanoseconds& owed = host_threads_[thread].owed;
     const Nanoseconds due = duration - owed;
     owed = std::max(Nanoseconds(), Nanoseconds() - due);
-    if (due > Nanoseconds()) emit(lane, op::Delay{due, name});
+    if (due > Nanoseconds()) emit(thread, op::Delay{due, name});
   }
 
-  void emit(int lane, const Op& op) { lanes_[lane].body.ops.push_back(op); }
+  void emit(int thread, const Op& op) { host_threads_[thread].body.ops.push_back(op); }
 
   LabelId label(const std::string& text) {
     const auto [entry, is_new] = labels_.try_emplace(text);
@@ -232,15 +233,15 @@ class RunLowering {
   }
 
   const Activity& activity_;
-  const Run& run_;
+  const Timeline& run_;
   const Dependencies& dependencies_;
   const WhatIf& what_if_;
   Nanoseconds copy_latency_;
   Program program_;
   Table<StreamId, offsim::StreamId> streams_;
-  Table<ThreadId, int> lanes_of_;
+  Table<ThreadId, int> thread_numbers_;
   int thread_count_ = 0;
-  std::vector<Lane> lanes_;
+  std::vector<HostThread> host_threads_;
   Table<OperationId, Mark> marks_;
   std::set<OperationId> held_;
   std::map<OperationId, std::vector<OperationId>> held_behind_;

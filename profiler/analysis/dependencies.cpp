@@ -73,7 +73,7 @@ void move_last_wait_to_gpu(const Activity& activity, Dependencies& dependencies)
 }  // namespace
 
 Dependencies find_dependencies(const Activity& activity, UnknownWaits unknown_waits) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   const Latencies latencies(activity);
   const UnnamedWaits unnamed = find_unnamed_waits(activity);
   Dependencies result{.origin = activity.first_start(),

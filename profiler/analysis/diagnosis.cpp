@@ -42,7 +42,7 @@ void measure_overlap(const Activity& activity, Diagnosis& diagnosis) {
 
 // A device's compute stream is the one with most kernel time.
 void measure_upload_streams(const Activity& activity, Diagnosis& diagnosis) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   Table<StreamId, Nanoseconds> kernel_time(run.streams.size());
   for (const Kernel& kernel : run.kernels) kernel_time[kernel.stream] += kernel.end - kernel.start;
   const auto device_of = [&](StreamId id) {
@@ -165,7 +165,7 @@ Diagnosis diagnose(const Activity& activity) {
                       .layers = list_layers(activity),
                       .path = find_critical_path(activity, dependencies),
                       .unknowns = dependencies.unknowns};
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   for (const StepTime& step : time_steps(run)) {
     const Range& range = run.ranges[step.range];
     diagnosis.steps.push_back({run.names[range.name], step.time, range.end - range.start});

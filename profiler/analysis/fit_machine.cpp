@@ -68,7 +68,7 @@ void fit_link(const Activity& activity, Machine& machine) {
 // The machine's costs include the framework's dispatch, so they are the time from one issuing call to the
 // next.
 void fit_host(const Activity& activity, Machine& machine) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   struct Issued {
     Nanoseconds time;
     SpanKind kind;
@@ -110,7 +110,7 @@ void fit_host(const Activity& activity, Machine& machine) {
 
 }  // namespace
 
-std::string gpu_name(const Run& run) {
+std::string gpu_name(const Timeline& run) {
   const auto named = std::ranges::find_if(run.gpus, [](const Gpu& gpu) { return !gpu.name.empty(); });
   return named == run.gpus.end() ? "" : named->name;
 }
@@ -120,7 +120,7 @@ bool is_fitted(const Figure& figure) {
 }
 
 Machine fit_machine(const Activity& activity, Machine base) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   const std::string gpu = gpu_name(run);
   base.description =
       fmt::format("fitted from a trace; figures that it does not show are those of {}", base.name);

@@ -8,7 +8,7 @@
 namespace offsim::recorded {
 
 // The name of the run's GPU; empty if the run does not say.
-std::string gpu_name(const Run& run);
+std::string gpu_name(const Timeline& run);
 
 // `base`, with every figure that the run shows measured from it.
 Machine fit_machine(const Activity& activity, Machine base);

@@ -10,7 +10,7 @@ namespace {
 
 // Threads take turns if they issue to the same stream, as a training loop and autograd do.
 Table<ThreadId, std::set<ThreadId>> find_partners(const Activity& activity) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   Table<StreamId, std::set<ThreadId>> users(run.streams.size());
   for (const Operation& operation : activity.operations()) {
     if (operation.call.valid()) users[operation.stream].insert(run.calls[operation.call].thread);
@@ -25,7 +25,7 @@ Table<ThreadId, std::set<ThreadId>> find_partners(const Activity& activity) {
 }  // namespace
 
 Table<HostStepId, HostStep> list_host_steps(const Activity& activity, Nanoseconds origin) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   const auto partners = find_partners(activity);
   const auto& operations = activity.operations();
   Table<HostStepId, HostStep> steps;

@@ -239,7 +239,7 @@ class WaitFinder {
   }
 
   const Activity& activity_;
-  const Run& run_;
+  const Timeline& run_;
   const Latencies& latencies_;
   Dependencies& result_;
   StreamEstimate estimate_;

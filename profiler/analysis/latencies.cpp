@@ -96,7 +96,7 @@ void Latencies::measure_gaps() {
 }
 
 void Latencies::measure_wake() {
-  const Run& run = activity_.run();
+  const Timeline& run = activity_.run();
   std::map<std::int64_t, std::vector<Nanoseconds>> ends_of_process;
   for (const Operation& operation : activity_.operations()) {
     ends_of_process[run.streams[operation.stream].process].push_back(operation.end);

@@ -20,7 +20,7 @@ std::string sharded_module(std::string_view range, std::string_view hook) {
   return std::string(range.substr(0, range.rfind(')')));
 }
 
-void add_candidate(const Run& run, const Range& range, LayerCandidates& found) {
+void add_candidate(const Timeline& run, const Range& range, LayerCandidates& found) {
   const std::string& name = run.names[range.name];
   if (name.starts_with(kFsdpEntry)) {
     found.entered[sharded_module(name, kFsdpEntry)] = range.start;
@@ -72,7 +72,7 @@ Nanoseconds find_owners(const Activity& activity, LayerCalls& layers) {
 }  // namespace
 
 LayerCalls find_layer_calls(const Activity& activity) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   Table<ThreadId, LayerCandidates> candidates(run.threads.size());
   for (const Range& range : run.ranges) {
     if (range.kind == RangeKind::Nested) add_candidate(run, range, candidates[range.thread]);

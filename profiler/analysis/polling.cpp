@@ -163,7 +163,7 @@ class PollFinder {
   }
 
   const Activity& activity_;
-  const Run& run_;
+  const Timeline& run_;
   Table<HostStepId, HostStep>& steps_;
   Table<OperationId, CallId> next_place_;                    // of the work after it in its stream
   Table<HostStepId, HostStepId> loop_starts_;                // for each step inside a loop

@@ -19,7 +19,7 @@ void count_as_fixed(const Operation& operation, Unknowns& unknowns) {
 // Behind a backlog, what was issued before the first operation started runs back to back. If the GPU's
 // clock is merely ahead of the host's, it keeps the host's spacing.
 bool starts_behind_backlog(const Activity& activity, const Operation& first) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   if (!first.call.valid() || first.start - run.calls[first.call].end <= kLongestLatency) return false;
   std::int64_t queued = 0;
   Nanoseconds idle;

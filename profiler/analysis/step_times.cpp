@@ -11,7 +11,7 @@ namespace {
 // For each moment at which a process issued work: when all that it had issued by then was done.
 using DoneTimes = std::map<Nanoseconds, Nanoseconds>;
 
-std::map<std::int64_t, DoneTimes> done_times_of_processes(const Run& run) {
+std::map<std::int64_t, DoneTimes> done_times_of_processes(const Timeline& run) {
   std::map<std::int64_t, DoneTimes> processes;
   if (!run.has_gpu_work()) return processes;
   const Activity activity(run);
@@ -33,7 +33,7 @@ Nanoseconds caught_up_with(const DoneTimes& done, Nanoseconds host_time) {
 }
 
 // On a simulated host that takes no time, a call at the end of a step may belong to it or to any later one.
-bool has_call_in_no_clear_step(const Run& run, const std::vector<StepTime>& steps) {
+bool has_call_in_no_clear_step(const Timeline& run, const std::vector<StepTime>& steps) {
   return run.is_simulated() && std::ranges::any_of(steps, [&](const StepTime& step) {
            const auto calls =
                std::ranges::equal_range(run.calls, run.ranges[step.range].end, {}, &Call::start);
@@ -43,7 +43,7 @@ bool has_call_in_no_clear_step(const Run& run, const std::vector<StepTime>& step
 
 }  // namespace
 
-std::vector<StepTime> time_steps(const Run& run) {
+std::vector<StepTime> time_steps(const Timeline& run) {
   std::vector<StepTime> steps;
   for (const RangeId id : run.ranges.ids()) {
     if (run.ranges[id].role == RangeRole::Step) steps.push_back({id});

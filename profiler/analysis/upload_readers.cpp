@@ -10,7 +10,7 @@ namespace offsim::recorded {
 UploadReaders find_upload_readers(const Activity& activity, const std::vector<OperationId>& kernels) {
   UploadReaders found;
   if (kernels.empty()) return found;
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   const Stream& compute = run.streams[activity[kernels.front()].stream];
   const Dependencies dependencies = find_dependencies(activity, UnknownWaits::GuessFromCalls);
 

@@ -8,7 +8,7 @@
 namespace offsim::recorded {
 namespace {
 
-bool is_collective(const Run& run, const Operation& operation) {
+bool is_collective(const Timeline& run, const Operation& operation) {
   return operation.name.valid() &&
          (mentions(run.names[operation.name], "nccl") || mentions(run.names[operation.name], "rccl"));
 }
@@ -96,7 +96,7 @@ class WaitGuesser {
   }
 
   const Activity& activity_;
-  const Run& run_;
+  const Timeline& run_;
   WaitGuess guess_;
   Dependencies& dependencies_;
   Table<ThreadId, Issuer> threads_;
@@ -106,7 +106,7 @@ class WaitGuesser {
 }  // namespace
 
 UnnamedWaits find_unnamed_waits(const Activity& activity) {
-  const Run& run = activity.run();
+  const Timeline& run = activity.run();
   UnnamedWaits waits;
   std::map<std::int64_t, int> working_streams;  // of each process
   for (const Operation& operation : activity.operations()) {

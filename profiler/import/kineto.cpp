@@ -94,7 +94,11 @@ class KinetoListener : public JsonListener {
  public:
   void key(int depth, std::string_view name) override {
     if (is_in_events(depth)) return filler_.key(depth - event_depth_, name);
-    (depth == 1 ? section_ : field_) = name;
+    if (depth == 1) {
+      section_ = name;
+    } else {
+      field_ = name;
+    }
   }
 
   void value(int depth, JsonKind kind, std::string_view text) override {
@@ -119,7 +123,7 @@ class KinetoListener : public JsonListener {
     }
   }
 
-  Run finish(const std::string& origin) {
+  Timeline finish(const std::string& origin) {
     if (!has_events_ || !translator_.finish()) {
       throw InputError(fmt::format("{}: foreign: not a PyTorch profiler trace, since {}", origin,
                                    has_events_ ? "it has no event of a category such as kernel or cpu_op"
@@ -151,7 +155,7 @@ class KinetoListener : public JsonListener {
 
 }  // namespace
 
-Run import_kineto(InputStream& input) {
+Timeline import_kineto(InputStream& input) {
   KinetoListener listener;
   read_json(input, listener);
   return listener.finish(input.origin());

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "offsim/core/span_categories.hpp"
+#include "offsim/core/spans.hpp"
 #include "offsim/profiler/import/trace_names.hpp"
 #include "offsim/profiler/json_stream.hpp"
 

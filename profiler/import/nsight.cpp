@@ -24,7 +24,7 @@ class NsightImporter {
  public:
   explicit NsightImporter(const Database& database) : database_(database) {}
 
-  Run read(const std::string& origin) {
+  Timeline read(const std::string& origin) {
     database_.for_each_row("StringIds", {"id", "value"}, 2, [&](const DatabaseRow& row) {
       if (row.number(0)) strings_[*row.number(0)] = row.text(1).value_or("");
     });
@@ -240,7 +240,7 @@ class NsightImporter {
   }
 
   void read_descriptions() {
-    Run& run = builder_.run();
+    Timeline& run = builder_.run();
     database_.for_each_row("TARGET_INFO_GPU", {"id", "name", "totalMemory"}, 0, [&](const DatabaseRow& row) {
       run.gpus.push_back({row.count(0), std::string(text_in(row, 1).value_or("")), Bytes(row.count(2))});
     });
@@ -271,7 +271,7 @@ class NsightImporter {
 
 }  // namespace
 
-Run import_nsight(const std::filesystem::path& database, const std::string& origin) {
+Timeline import_nsight(const std::filesystem::path& database, const std::string& origin) {
   const Database opened(database, origin);
   if (!opened.has_any_table())
     throw InputError(fmt::format("{}: empty: an SQLite file without tables", origin));

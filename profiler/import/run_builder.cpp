@@ -8,17 +8,10 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
+#include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/import/trace_names.hpp"
-#include "offsim/profiler/import/trace_notes.hpp"
-#include "offsim/profiler/layers.hpp"
-#include "offsim/profiler/run_order.hpp"
 
 namespace offsim::recorded {
-
-NameId RunBuilder::name(std::string_view text) {
-  if (const auto known = names_.find(text); known != names_.end()) return known->second;
-  return names_[std::string(text)] = run_.names.add(std::string(text));
-}
 
 ThreadId RunBuilder::thread(std::int64_t process, std::int64_t number) {
   ThreadId& known = threads_[{process, number}];
@@ -172,24 +165,6 @@ void RunBuilder::join_syncs() {
   }
 }
 
-// Needs the calls in order.
-void RunBuilder::add_syncs_of_bare_calls() {
-  Table<NameId, std::optional<SyncKind>> kinds;
-  for (const std::string& text : run_.names) kinds.add(sync_kind_of_call(text));
-  Table<CallId, bool> has_record(run_.calls.size());
-  for (const Sync& sync : run_.syncs) {
-    if (sync.call.valid()) has_record[sync.call] = true;
-  }
-  Table<ThreadId, Nanoseconds> waits_until(run_.threads.size());
-  for (const CallId id : run_.calls.ids()) {
-    const Call& call = run_.calls[id];
-    if (!kinds[call.name] || call.start < waits_until[call.thread]) continue;
-    waits_until[call.thread] = call.end;
-    if (!has_record[id]) run_.syncs.push_back({call.start, call.end, *kinds[call.name], id});
-  }
-  std::ranges::stable_sort(run_.syncs, {}, &Sync::start);
-}
-
 void RunBuilder::describe(std::string_view kind) {
   std::set<std::int64_t> devices;
   for (const Stream& stream : run_.streams) devices.insert(stream.device);
@@ -206,23 +181,19 @@ void RunBuilder::describe(std::string_view kind) {
       fmt::format("recorded on {} ({})", models.empty() ? "an unnamed GPU" : join(models, ", "), kind);
 }
 
-Run RunBuilder::finish(std::string_view origin, std::string_view kind) {
+Timeline RunBuilder::finish(std::string_view origin, std::string_view kind) {
   refuse_without_gpu_work(origin, kind);
   index_calls();
   join_work();
   join_syncs();
   index_ = std::vector<IndexedCall>();
-  sort_and_start_at_zero(run_);
-  add_syncs_of_bare_calls();
-  attribute_to_layers(run_);
   describe(kind);
   if (ambiguous_ > 0) {
     run_.notes.push_back(fmt::format(
         "several processes share correlation ids; {} records were joined to the last such call before them",
         ambiguous_));
   }
-  add_notes_on_gaps(run_);
-  return std::move(run_);
+  return completed(std::move(run_));
 }
 
 }  // namespace offsim::recorded

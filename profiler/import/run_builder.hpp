@@ -6,11 +6,10 @@
 #include <string>
 #include <string_view>
 #include <tuple>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline_builder.hpp"
 
 namespace offsim::recorded {
 
@@ -23,10 +22,10 @@ struct Correlation {
   std::int64_t process = kAnyProcess;
 };
 
-// Collects a trace's records in any order, and joins them into a Run.
+// Collects a trace's records in any order, and joins them into a Timeline.
 class RunBuilder {
  public:
-  NameId name(std::string_view text);
+  NameId name(std::string_view text) { return names_.add(run_, text); }
   ThreadId thread(std::int64_t process, std::int64_t number);
   StreamId stream(std::int64_t process, std::int64_t device, std::int64_t number);
   // The first name given holds.
@@ -43,16 +42,12 @@ class RunBuilder {
   void add_sync(const Sync& sync, Correlation cause);
 
   // For what needs no joining: GPUs, levels and notes.
-  Run& run() { return run_; }
+  Timeline& run() { return run_; }
 
   // `kind` is such as "a PyTorch profiler trace". Refuses a trace without GPU work.
-  Run finish(std::string_view origin, std::string_view kind);
+  Timeline finish(std::string_view origin, std::string_view kind);
 
  private:
-  struct TextHash {
-    using is_transparent = void;
-    std::size_t operator()(std::string_view text) const { return std::hash<std::string_view>()(text); }
-  };
   struct IndexedCall {
     std::int64_t correlation, process;
     Nanoseconds start;
@@ -64,11 +59,10 @@ class RunBuilder {
   CallId find_call(Correlation cause, Nanoseconds time);
   void join_work();
   void join_syncs();
-  void add_syncs_of_bare_calls();
   void describe(std::string_view kind);
 
-  Run run_;
-  std::unordered_map<std::string, NameId, TextHash, std::equal_to<>> names_;
+  Timeline run_;
+  NameIndex names_;
   std::map<std::pair<std::int64_t, std::int64_t>, ThreadId> threads_;
   std::map<std::tuple<std::int64_t, std::int64_t, std::int64_t>, StreamId> streams_;
   std::vector<IndexedCall> index_;

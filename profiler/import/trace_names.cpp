@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "offsim/core/nsight_schema.hpp"
-#include "offsim/core/span_categories.hpp"
+#include "offsim/core/spans.hpp"
 
 namespace offsim::recorded {
 namespace {

@@ -4,12 +4,10 @@
 #include <optional>
 #include <string_view>
 
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline.hpp"
 
 // What the names in other tools' traces mean.
 namespace offsim::recorded {
-
-inline constexpr std::string_view kModulePrefix = "nn.Module: ";
 
 struct RangeName {
   std::string_view name, domain;

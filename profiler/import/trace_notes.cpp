@@ -1,4 +1,4 @@
-#include "offsim/profiler/import/trace_notes.hpp"
+#include "offsim/profiler/complete.hpp"
 
 #include <fmt/format.h>
 
@@ -8,11 +8,11 @@
 namespace offsim::recorded {
 namespace {
 
-void note_count(Run& run, std::int64_t count, std::string_view what) {
+void note_count(Timeline& run, std::int64_t count, std::string_view what) {
   if (count > 0) run.notes.push_back(fmt::format("{}: {}", what, count));
 }
 
-void note_work(Run& run) {
+void note_work(Timeline& run) {
   std::int64_t without_call = 0, before_call = 0, instant = 0, overlapping = 0;
   Table<CallId, std::int32_t> issued(run.calls.size());
   Table<StreamId, std::vector<std::pair<Nanoseconds, Nanoseconds>>> times(run.streams.size());
@@ -40,7 +40,7 @@ void note_work(Run& run) {
              "calls that issue several GPU operations, as a graph launch does");
 }
 
-void note_copies(Run& run) {
+void note_copies(Timeline& run) {
   std::int64_t sizeless = 0, aimless = 0, unknown_host = 0;
   for (const Copy& copy : run.copies) {
     sizeless += copy.bytes == Bytes(0);
@@ -53,7 +53,7 @@ void note_copies(Run& run) {
   note_count(run, unknown_host, "copies that do not say whether their host memory is pinned");
 }
 
-void note_syncs(Run& run) {
+void note_syncs(Timeline& run) {
   const auto is_blind = [&](const Sync& sync) {
     if (sync.kind == SyncKind::HostWaitsForStream) return !sync.stream.valid();
     const bool is_for_event =
@@ -66,7 +66,7 @@ void note_syncs(Run& run) {
 
 }  // namespace
 
-void add_notes_on_gaps(Run& run) {
+void add_notes_on_gaps(Timeline& run) {
   note_work(run);
   note_copies(run);
   note_syncs(run);

@@ -11,10 +11,10 @@
 #include "offsim/core/csv.hpp"
 #include "offsim/core/files.hpp"
 #include "offsim/core/json.hpp"
+#include "offsim/notebooks_export/trace_layout.hpp"
 #include "offsim/profiler/analysis/diagnosis.hpp"
 #include "offsim/profiler/import/importers.hpp"
 #include "offsim/profiler/run_file.hpp"
-#include "offsim/profiler/run_timeline.hpp"
 #include "offsim/schedules/plan/plan_file.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/simulate.hpp"
@@ -53,9 +53,9 @@ void use_workload(const Workload& workload) {
     unless_refused([&] { predict(workload, lower(workload, schedule)); });
 }
 
-void use_run(const recorded::Run& run) {
+void use_run(const Timeline& run) {
   const std::string text = recorded::format_run(run);
-  recorded::to_timeline(run);
+  const TraceLayout layout(run);
   if (run.has_gpu_work()) unless_refused([&] { recorded::diagnose(recorded::Activity(run)); });
   try {
     recorded::parse_run(text, kOrigin);

@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX decoder_test)
 add_executable(test_profiler ${sources})
-target_link_libraries(test_profiler PRIVATE offsim::profiler test_support)
+target_link_libraries(test_profiler PRIVATE offsim::profiler offsim::notebooks_export test_support)
 add_test(NAME profiler COMMAND test_profiler "~[cupti]")
 
 # For the stand-in nsys of tests/python/test_trace_export.py.

@@ -27,7 +27,7 @@ struct Buffer {
   }
 };
 
-Run decode(std::vector<Buffer> buffers, const inject::Cupti& cupti = inject::load_cupti()) {
+Timeline decode(std::vector<Buffer> buffers, const inject::Cupti& cupti = inject::load_cupti()) {
   inject::ActivityDecoder decoder(cupti);
   std::string bytes(journal::kMagic);
   for (Buffer& buffer : buffers) {
@@ -90,7 +90,7 @@ CUpti_ActivitySynchronization2 sync(CUpti_ActivitySynchronizationType type, std:
 
 TEST_CASE("kernels that arrive out of order and before their calls are sorted and joined to them",
           "[cupti]") {
-  const Run run =
+  const Timeline run =
       decode({Buffer(kernel("_Z4gemmPf", 2, 31, 47), kernel("f", 1, 10, 30)),
               Buffer(call(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx, 2, 7, CUPTI_ACTIVITY_KIND_DRIVER),
                      call(CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000, 1, 0))});
@@ -111,7 +111,7 @@ TEST_CASE("a kernel without times is counted and left out, and one of no length 
   untimed.start = untimed.end = CUPTI_TIMESTAMP_UNKNOWN;
   auto unfinished = kernel("unfinished", 2, 5, 0);
   unfinished.end = CUPTI_TIMESTAMP_UNKNOWN;
-  const Run run = decode({Buffer(untimed, unfinished, kernel(nullptr, 3, 8, 8))});
+  const Timeline run = decode({Buffer(untimed, unfinished, kernel(nullptr, 3, 8, 8))});
   CHECK(run.untimed_records == 2);
   CHECK_FALSE(run.is_complete());
   REQUIRE(run.kernels.size() == 1);
@@ -125,13 +125,13 @@ TEST_CASE("dropped records are summed, since CUPTI resets its count when it is r
     *dropped = 3;
     return CUPTI_SUCCESS;
   };
-  const Run run = decode({Buffer(kernel("k", 1, 0, 1)), Buffer()}, cupti);
+  const Timeline run = decode({Buffer(kernel("k", 1, 0, 1)), Buffer()}, cupti);
   CHECK(run.dropped_records == 6);
   CHECK_FALSE(run.is_complete());
 }
 
 TEST_CASE("an unfinished record ends its buffer, and the loss is reported", "[cupti]") {
-  const Run run = decode({Buffer(kernel("kept", 1, 0, 1), KernelRecord{}, kernel("lost", 2, 2, 3))});
+  const Timeline run = decode({Buffer(kernel("kept", 1, 0, 1), KernelRecord{}, kernel("lost", 2, 2, 3))});
   CHECK(run.kernels.size() == 1);
   REQUIRE(run.problems.size() == 1);
   CHECK_THAT(run.problems[0], Says("CUPTI_ERROR_INVALID_KIND"));
@@ -153,7 +153,7 @@ TEST_CASE("a copy keeps its direction, its kinds of memory and a size above 4 Gi
   auto fill = timed<CUpti_ActivityMemset4>(CUPTI_ACTIVITY_KIND_MEMSET, 4, 70, 80);
   fill.bytes = 64;
 
-  const Run run =
+  const Timeline run =
       decode({Buffer(upload, batch, peer, fill, call(CUPTI_RUNTIME_TRACE_CBID_cudaMemcpyAsync_v3020, 1, 0))});
   REQUIRE(run.copies.size() == 3);
   CHECK(run.copies[0].bytes == Bytes(5'000'000'000));
@@ -169,7 +169,7 @@ TEST_CASE("a copy keeps its direction, its kinds of memory and a size above 4 Gi
 }
 
 TEST_CASE("each wait on a reused event joins the recording that it waited for", "[cupti]") {
-  const Run run =
+  const Timeline run =
       decode({Buffer(sync(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_STREAM_WAIT_EVENT, 2, 7, 41),
                      sync(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE, 4, kNone, 42),
                      sync(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_CONTEXT_SYNCHRONIZE, 5, kNone, kNone)),
@@ -191,7 +191,7 @@ TEST_CASE("a query is not a wait, and one that finds unfinished work is left out
   auto early = sync(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE, 1, kNone, 41);
   early_call.returnValue = cudaErrorNotReady;
   early.returnValue = CUDA_ERROR_NOT_READY;
-  const Run run =
+  const Timeline run =
       decode({Buffer(early_call, early, call(CUPTI_RUNTIME_TRACE_CBID_cudaEventQuery_v3020, 2, 10),
                      sync(CUPTI_ACTIVITY_SYNCHRONIZATION_TYPE_EVENT_SYNCHRONIZE, 2, kNone, 41))});
   CHECK(run.calls.size() == 1);
@@ -203,7 +203,7 @@ TEST_CASE("a runtime call stands for the driver call inside it", "[cupti]") {
   auto outer = call(CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000, 1, 0);
   outer.end = kBase + 20;
   const auto inner = call(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, 1, 2, CUPTI_ACTIVITY_KIND_DRIVER);
-  const Run run = decode({GENERATE(true, false) ? Buffer(inner, outer) : Buffer(outer, inner)});
+  const Timeline run = decode({GENERATE(true, false) ? Buffer(inner, outer) : Buffer(outer, inner)});
   REQUIRE(run.calls.size() == 1);
   CHECK(run.names[run.calls[CallId(0)].name] == "cudaLaunchKernel");
 }

@@ -34,7 +34,7 @@ struct JournalBuilder {
   }
 };
 
-std::vector<std::string> layers_of_kernels(const Run& run) {
+std::vector<std::string> layers_of_kernels(const Timeline& run) {
   std::vector<std::string> layers;
   layers.reserve(run.kernels.size());
   for (const Kernel& kernel : run.kernels)
@@ -78,7 +78,7 @@ TEST_CASE("processes that use the same ids are kept apart") {
   JournalBuilder early(200);
   early.nvtx(Nvtx::Push, 10, "early");
   early.launch(55);
-  const Run run = assemble_run({late.finish(), early.finish()});
+  const Timeline run = assemble_run({late.finish(), early.finish()});
   CHECK(layers_of_kernels(run) == std::vector<std::string>{"early", "late"});
   CHECK(run.streams[run.kernels[0].stream].process == 200);
   CHECK(run.streams[run.kernels[1].stream].process == 100);
@@ -94,7 +94,7 @@ TEST_CASE("a journal cut at any byte gives the whole records before the cut, and
   const std::size_t second_kernel_end = process.bytes.size();
   CHECK(assemble_run({process.finish()}).is_complete());
   for (std::size_t size = 0; size < process.bytes.size(); ++size) {
-    const Run run = assemble_run({journal::parse_journal(process.bytes.substr(0, size), "test")});
+    const Timeline run = assemble_run({journal::parse_journal(process.bytes.substr(0, size), "test")});
     const std::size_t kernels = size >= second_kernel_end ? 2 : size >= first_kernel_end ? 1 : 0;
     REQUIRE(layers_of_kernels(run) == std::vector<std::string>(kernels, "layer"));
     REQUIRE_FALSE(run.is_complete());

@@ -1,7 +1,9 @@
 #include <algorithm>
 
+#include "offsim/core/timeline_builder.hpp"
+#include "offsim/notebooks_export/trace_layout.hpp"
+#include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/run_file.hpp"
-#include "offsim/profiler/run_timeline.hpp"
 #include "offsim/profiler/summary.hpp"
 #include "support/catch.hpp"
 
@@ -95,20 +97,43 @@ TEST_CASE("the summary adds up the run, and each layer over all its ranges") {
   CHECK(summary.layers[2].kernels == 1);
 }
 
-TEST_CASE("the timeline nests calls in ranges, and gives an overlapping kernel a track of its own") {
-  const Timeline timeline = to_timeline(parse_run(kRun, "run.json"));
+TEST_CASE("a traced timeline is written only once it is completed, in order and with its layers") {
+  TimelineBuilder builder;
+  const TrackId host = builder.add_track(TrackKind::Host, "host");
+  const TrackId stream = builder.add_track(TrackKind::Stream, "copy");
+  builder.open({{host, SpanKind::Module}, "block", Nanoseconds(10)});
+  for (const std::int64_t start : {50, 30}) {
+    builder.add_call(host, SpanKind::Upload, Nanoseconds(70 - start), Nanoseconds(71 - start));
+    builder.add({{stream, SpanKind::Upload}, "weight", Nanoseconds(start + 20), Nanoseconds(start + 25)});
+  }
+  builder.close(host, Nanoseconds(30));
+  CHECK_THROWS_AS(format_run(builder.timeline), std::logic_error);
+
+  const Timeline run = parse_run(format_run(completed(builder.timeline)), "run.json");
+  REQUIRE(run.copies.size() == 2);
+  CHECK(run.copies[0].start == Nanoseconds(40));
+  CHECK(run.calls[run.copies[0].call].start == Nanoseconds(30));
+  CHECK_FALSE(run.copies[0].layer.valid());
+  REQUIRE(run.copies[1].layer.valid());
+  CHECK(run.names[run.ranges[run.copies[1].layer].name] == "block");
+}
+
+TEST_CASE("the layout nests calls in ranges, and gives an overlapping kernel a track of its own") {
+  const Timeline timeline = parse_run(kRun, "run.json");
+  const TraceLayout layout(timeline);
   const auto span = [&](std::string_view name) {
-    const auto found = std::ranges::find(timeline.spans, name, &Span::name);
-    REQUIRE(found != timeline.spans.end());
+    const auto found = std::ranges::find(layout.rows, name, &Span::name);
+    REQUIRE(found != layout.rows.end());
     return *found;
   };
-  CHECK(timeline.spans.size() == 3 + 2 + 3 + 3 + 1);
+  CHECK(layout.rows.size() - std::ranges::count(layout.rows, SpanKind::Stall, &Span::kind) ==
+        3 + 2 + 3 + 3 + 1);
   CHECK(span("cudaStreamSynchronize").kind == SpanKind::Wait);
   CHECK(span("cudaStreamSynchronize").track == span("b").track);
   CHECK(span("upload").bytes == Bytes(5'000'000'000));
   std::vector<std::string> tracks;
-  for (const Span& kernel : timeline.spans) {
-    if (kernel.name == "gemm") tracks.push_back(timeline.tracks[kernel.track].name);
+  for (const Span& kernel : layout.rows) {
+    if (kernel.name == "gemm") tracks.push_back(layout.tracks[kernel.track].name);
   }
   const std::string stream = "process 10 GPU 0 stream 7";
   CHECK(tracks == std::vector<std::string>{stream, stream + " (overlap 1)", stream});

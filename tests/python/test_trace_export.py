@@ -202,6 +202,20 @@ def test_a_saved_run_exports_what_trace_writes(table, tmp_path, command):
     assert spans_in(again, ()) == spans_in(tmp_path / "direct.json", ())
 
 
+@pytest.mark.parametrize("command", [("simulate",), ("replay", "--repeats", 1, "--scale", 0.01)])
+def test_a_saved_run_is_what_importing_its_trace_gives(table, tmp_path, command):
+    result(*command, table, *SCHEDULE, "-o", tmp_path / "run.json", "--trace", tmp_path / "trace.json")
+    saved, imported = (result("show", tmp_path / name) for name in ("run.json", "trace.json"))
+    assert saved == imported
+
+
+def test_saving_a_simulated_run_needs_no_temporary_folder(table, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    result("simulate", table, *SCHEDULE, "-o", tmp_path / "run.json")
+    got = result("import", tmp_path / "run.json")
+    assert (got["kernel_ns"], got["h2d_bytes"]) == (12e6, 40e6)
+
+
 def test_a_report_made_through_nsys_holds_every_span(table, tmp_path, nsys, monkeypatch):
     if not NVTX_TOOL.exists():
         pytest.skip("built without NVTX")

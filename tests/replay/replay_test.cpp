@@ -1,4 +1,5 @@
 #include "offsim/replay/replay.hpp"
+#include "offsim/core/spans.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -116,21 +117,22 @@ TEST_CASE("a trace holds every kernel and upload twice, predicted and measured")
   const Replay replay = Replayer(*backend, workload, preset("ideal"))
                             .replay(lower(workload, "prefetch"), {.repeats = 1, .trace = true});
   const Timeline& timeline = replay.timeline;
+  const Table<TrackId, Track> tracks = tracks_of(timeline);
   CHECK_THAT(timeline.source, Says("on the host"));
   for (const char* side : {"predicted ", "measured "}) {
     for (const SpanKind kind : {SpanKind::Kernel, SpanKind::Upload}) {
-      CHECK(std::count_if(timeline.spans.begin(), timeline.spans.end(), [&](const Span& span) {
-              const Track& track = timeline.tracks[span.track];
+      CHECK(std::ranges::count_if(spans_of(timeline), [&](const Span& span) {
+              const Track& track = tracks[span.track];
               return span.kind == kind && track.kind == TrackKind::Stream && track.name.starts_with(side) &&
                      span.end > span.start;
             }) == 12);
     }
   }
   CHECK(replay.groups.size() == 4);
-  CHECK(std::count_if(timeline.flows.begin(), timeline.flows.end(), [&](const Flow& flow) {
-          const Span& call = timeline.spans[flow.from];
-          return timeline.tracks[call.track].name == "measured host" && call.name == "cudaLaunchKernel" &&
-                 call.end >= call.start && timeline.spans[flow.to].kind == SpanKind::Kernel;
+  CHECK(std::ranges::count_if(timeline.kernels, [&](const recorded::Kernel& kernel) {
+          const recorded::Call& call = timeline.calls[kernel.call];
+          return timeline.names[timeline.threads[call.thread].name] == "measured host" &&
+                 timeline.names[call.name] == "cudaLaunchKernel" && call.end >= call.start;
         }) == 12);
 }
 

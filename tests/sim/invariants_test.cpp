@@ -1,5 +1,6 @@
 #include <map>
 
+#include "offsim/core/spans.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/simulate.hpp"
 #include "support/catch.hpp"
@@ -16,7 +17,7 @@ std::vector<std::string> many_schedules() {
                               "false|true,low_cpu_mem_usage=false|true",
                               "prefetch:group=1|3,depth=0|2,streams=1|2,wrap=false|true",
                               "prefetch:resident=2,flat=true,wait=host"}) {
-    for (const std::string& schedule : expand_ranges(pattern)) all.push_back(schedule);
+    for (const Schedule& schedule : expand_ranges(pattern)) all.push_back(schedule.text());
   }
   return all;
 }
@@ -39,9 +40,9 @@ std::vector<Nanoseconds> compute_alone(const Workload& workload) {
 
 TimeSplit split_by_stalls(const Timeline& timeline, Nanoseconds total) {
   std::map<std::string, Nanoseconds> stalled;
-  for (const Span& span : timeline.spans) {
+  for (const Span& span : spans_of(timeline)) {
     if (span.kind != SpanKind::Stall) continue;
-    stalled[span.name.substr(0, span.name.find(':'))] += span.end - span.start;
+    stalled[std::string(span.name.substr(0, span.name.find(':')))] += span.end - span.start;
     total -= span.end - span.start;
   }
   return {total,           stalled["exposed upload"], stalled["copy-back"], stalled["pinning"],
@@ -49,7 +50,7 @@ TimeSplit split_by_stalls(const Timeline& timeline, Nanoseconds total) {
 }
 
 void check_spans_nest(const Timeline& timeline) {
-  std::vector<Span> spans = timeline.spans;
+  std::vector<Span> spans = spans_of(timeline);
   std::ranges::stable_sort(
       spans, {}, [](const Span& span) { return std::tuple(span.track, span.start, span.start - span.end); });
   std::vector<Span> open;
@@ -57,7 +58,7 @@ void check_spans_nest(const Timeline& timeline) {
   for (const Span& span : spans) {
     while (!open.empty() && (open.back().track != span.track || open.back().end <= span.start))
       open.pop_back();
-    const bool may_nest = timeline.tracks[span.track].kind == TrackKind::Host;
+    const bool may_nest = timeline.track_order[span.track].kind == TrackKind::Host;
     if (!open.empty() && span.end > span.start) crossings += !may_nest || span.end > open.back().end;
     open.push_back(span);
   }

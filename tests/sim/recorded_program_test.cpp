@@ -1,4 +1,5 @@
 #include "offsim/core/error.hpp"
+#include "offsim/core/spans.hpp"
 #include "offsim/sim/engine.hpp"
 #include "support/catch.hpp"
 
@@ -45,9 +46,8 @@ struct HandRecording {
 // In the order of issue.
 std::vector<std::int64_t> recorded_starts(const Timeline& timeline) {
   std::vector<std::int64_t> starts;
-  for (const Span& span : timeline.spans) {
-    if (span.name == "work" && timeline.tracks[span.track].kind == TrackKind::Stream)
-      starts.push_back(span.start.count());
+  for (const Span& span : spans_of(timeline)) {
+    if (span.is_work()) starts.push_back(span.start.count());
   }
   return starts;
 }
@@ -86,10 +86,11 @@ TEST_CASE("recorded streams run side by side, and time that they share counts on
   CHECK(timing.split.copy_back == Nanoseconds(10));
   CHECK(timing.copy_time == Nanoseconds(50));
   CHECK(timing.hidden_copy_time == Nanoseconds(20));
-  std::erase_if(timeline.flows, [](const Flow& flow) { return flow.kind != Flow::Kind::Feeds; });
-  REQUIRE(timeline.flows.size() == 1);
-  CHECK(timeline.spans[timeline.flows[0].from].end == Nanoseconds(30));
-  CHECK(timeline.spans[timeline.flows[0].to].start == Nanoseconds(31));
+  CHECK(timeline.copies[0].end == Nanoseconds(30));
+  CHECK(timeline.copies[0].feeds == timeline.kernels[1].call);
+  CHECK(timeline.kernels[1].start == Nanoseconds(31));
+  CHECK_FALSE(timeline.copies[1].feeds.valid());
+  CHECK_FALSE(timeline.copies[2].feeds.valid());
 }
 
 TEST_CASE("host threads issue in time order and wait for each other's signals") {

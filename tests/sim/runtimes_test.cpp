@@ -6,9 +6,10 @@
 
 #include "../../docs/examples/one_ahead.cpp"  // NOLINT(bugprone-suspicious-include)
 #include "offsim/core/error.hpp"
+#include "offsim/core/spans.hpp"
 #include "offsim/schedules/lower.hpp"
-#include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/policy.hpp"
+#include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/simulate.hpp"
 #include "offsim/workloads/load.hpp"
 #include "support/catch.hpp"
@@ -48,7 +49,7 @@ Played play(const Workload& workload, const std::string& schedule) {
   for (const Hazard& hazard : prediction.hazards) FAIL_CHECK(hazard.message);
   const auto starts = [&](SpanKind kind) {
     std::set<std::int64_t> times;  // a copy shows on its stream and on its engine
-    for (const Span& span : timeline.spans) {
+    for (const Span& span : spans_of(timeline)) {
       if (span.kind == kind) times.insert(span.start.count() / kMillion);
     }
     return Times(times.begin(), times.end());

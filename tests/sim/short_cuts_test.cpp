@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "by_hand.hpp"
+#include "offsim/core/spans.hpp"
 #include "offsim/sim/engine.hpp"
 #include "random_program.hpp"
 #include "support/catch.hpp"
@@ -24,9 +25,9 @@ bool check_short_cuts(const Workload& workload, const Program& program, const Ma
   return skipped > 0;
 }
 
-auto spans_of(const Timeline& timeline) {
+auto span_tuples(const Timeline& timeline) {
   std::vector<std::tuple<TrackId, SpanKind, std::string, Nanoseconds, Nanoseconds>> spans;
-  for (const Span& span : timeline.spans)
+  for (const Span& span : spans_of(timeline))
     spans.emplace_back(span.track, span.kind, span.name, span.start, span.end);
   return spans;
 }
@@ -36,7 +37,7 @@ TimeSplit split_by_counting(const Timeline& timeline, Nanoseconds total) {
   constexpr std::array kKinds{SpanKind::Kernel, SpanKind::Upload, SpanKind::Download, SpanKind::Pin,
                               SpanKind::Disk};
   std::vector<std::size_t> causes(total.count(), kKinds.size());
-  for (const Span& span : timeline.spans) {
+  for (const Span& span : spans_of(timeline)) {
     const std::size_t cause = std::ranges::find(kKinds, span.kind) - kKinds.begin();
     for (std::int64_t time = span.start.count(); time < span.end.count(); ++time)
       causes.at(time) = std::min(causes.at(time), cause);
@@ -46,9 +47,9 @@ TimeSplit split_by_counting(const Timeline& timeline, Nanoseconds total) {
 }
 
 bool engines_run_one_copy_at_a_time(const Timeline& timeline) {
-  std::vector<Span> spans = timeline.spans;
+  std::vector<Span> spans = spans_of(timeline);
   std::erase_if(spans,
-                [&](const Span& span) { return timeline.tracks[span.track].kind != TrackKind::Engine; });
+                [&](const Span& span) { return timeline.track_order[span.track].kind != TrackKind::Engine; });
   std::ranges::sort(spans, {}, [](const Span& span) { return std::tuple(span.track, span.start, span.end); });
   return std::ranges::adjacent_find(spans, [](const Span& first, const Span& next) {
            return first.track == next.track && next.start < first.end;
@@ -84,7 +85,7 @@ TEST_CASE("both devices give one timeline for a random program with threads, sig
     bool stayed_direct = false;
     CHECK(run_engine(random.workload, random.program, random.machine, {.stayed_direct = &stayed_direct},
                      &timeline) == timing);
-    CHECK((spans_of(timeline) == spans_of(by_events)));
+    CHECK((span_tuples(timeline) == span_tuples(by_events)));
     direct += stayed_direct;
   }
   // The others have copies that overtake each other.

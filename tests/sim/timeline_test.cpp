@@ -1,6 +1,7 @@
 #include <map>
 
 #include "by_hand.hpp"
+#include "offsim/core/spans.hpp"
 #include "support/catch.hpp"
 
 namespace offsim::by_hand {
@@ -148,7 +149,7 @@ TEST_CASE("a stall names its cause, and an arrow leads from each upload to the k
   const auto stalls_of = [&](const std::string& schedule, Timeline& timeline) {
     run_engine(workload, lower(workload, schedule), machine, &timeline);
     std::vector<Stall> stalls;
-    for (const Span& span : timeline.spans) {
+    for (const Span& span : spans_of(timeline)) {
       if (span.kind == SpanKind::Stall) stalls.emplace_back(span.name, span.start, span.end);
     }
     return stalls;
@@ -163,9 +164,9 @@ TEST_CASE("a stall names its cause, and an arrow leads from each upload to the k
         std::vector<Stall>{{"exposed upload: blocks.0.weight", {}, kMs * 10},
                            {"exposed upload: blocks.1.weight", kMs * 13, kMs * 20}});
   std::map<std::string, Nanoseconds> first_readers;
-  for (const Flow& flow : timeline.flows) {
-    if (flow.kind == Flow::Kind::Feeds)
-      first_readers[timeline.spans[flow.from].name] = timeline.spans[flow.to].start;
+  for (const recorded::Copy& copy : timeline.copies) {
+    const auto reader = std::ranges::find(timeline.kernels, copy.feeds, &recorded::Kernel::call);
+    if (reader != timeline.kernels.end()) first_readers[timeline.names[copy.label]] = reader->start;
   }
   CHECK(first_readers ==
         std::map<std::string, Nanoseconds>{{"blocks.0.weight", kMs * 10}, {"blocks.1.weight", kMs * 20}});
@@ -174,10 +175,10 @@ TEST_CASE("a stall names its cause, and an arrow leads from each upload to the k
   CHECK(stalls_of("resident", timeline) ==
         std::vector<Stall>{{"host overhead: issuing work", {}, kMs * 10},
                            {"host overhead: issuing work", kMs * 13, kMs * 15}});
-  const Flow& last = timeline.flows.back();
-  CHECK(timeline.spans[last.from].name == "cudaLaunchKernel");
-  CHECK(timeline.spans[last.from].start == kMs * 10);
-  CHECK(timeline.spans[last.to].start == kMs * 15);
+  const recorded::Kernel& last = timeline.kernels.back();
+  CHECK(timeline.names[timeline.calls[last.call].name] == "cudaLaunchKernel");
+  CHECK(timeline.calls[last.call].start == kMs * 10);
+  CHECK(last.start == kMs * 15);
 }
 
 }  // namespace offsim::by_hand

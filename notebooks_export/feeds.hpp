@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "offsim/profiler/run.hpp"
+#include "offsim/core/timeline.hpp"
 
 namespace offsim::recorded {
 
@@ -14,6 +14,6 @@ struct Feed {
 
 // For each upload, the first kernel that the run shows to wait for it: in its stream, through an event, or
 // through a wait of the host. A run that names the kernels which read its copies gives those instead.
-std::vector<Feed> find_feeds(const Run& run);
+std::vector<Feed> find_feeds(const Timeline& run);
 
 }  // namespace offsim::recorded

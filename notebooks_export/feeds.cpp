@@ -1,4 +1,4 @@
-#include "offsim/profiler/feeds.hpp"
+#include "offsim/notebooks_export/feeds.hpp"
 
 #include <algorithm>
 #include <limits>
@@ -11,7 +11,7 @@ namespace {
 
 class FeedFinder {
  public:
-  explicit FeedFinder(const Run& run)
+  explicit FeedFinder(const Timeline& run)
       : run_(run),
         in_stream_(run.streams.size()),
         issued_to_(run.streams.size()),
@@ -87,7 +87,7 @@ class FeedFinder {
     }
   }
 
-  const Run& run_;
+  const Timeline& run_;
   Table<StreamId, std::vector<std::size_t>> in_stream_;
   Table<StreamId, Launches> issued_to_;
   Table<ThreadId, Launches> issued_by_;
@@ -98,9 +98,10 @@ class FeedFinder {
 
 }  // namespace
 
-std::vector<Feed> find_feeds(const Run& run) {
+std::vector<Feed> find_feeds(const Timeline& run) {
   const FeedFinder finder(run);
-  const bool states_readers = std::ranges::any_of(run.copies, &CallId::valid, &Copy::feeds);
+  const bool states_readers =
+      run.is_traced() || std::ranges::any_of(run.copies, &CallId::valid, &Copy::feeds);
   std::vector<Feed> feeds;
   for (std::size_t at = 0; at < run.copies.size(); ++at) {
     const Copy& copy = run.copies[at];
