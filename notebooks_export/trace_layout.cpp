@@ -199,14 +199,18 @@ std::string valid_utf8(std::string_view text) {
 
 TraceLayout::TraceLayout(const Timeline& shown)
     : timeline(shown), source(shown.source + (shown.is_complete() ? "" : " (incomplete)")) {
-  std::vector<Span> spans = spans_of(timeline);
   Table<TrackId, Track> all_tracks = tracks_of(timeline);
-  if (!timeline.is_traced()) all_tracks = separate_overlaps(all_tracks, spans);
-  if (!timeline.is_traced() && std::ranges::count(spans, SpanKind::Stall, &Span::kind) == 0)
-    add_stalls_of_each_gpu(all_tracks, spans, made_names);
+  rows.reserve(timeline.span_order.size());
+  for (const SpanRef& span : timeline.span_order) add_row(*this, span_of(timeline, span));
+  if (!timeline.is_traced()) {
+    std::vector<Span> spans = spans_of(timeline);
+    all_tracks = separate_overlaps(all_tracks, spans);
+    if (std::ranges::count(spans, SpanKind::Stall, &Span::kind) == 0)
+      add_stalls_of_each_gpu(all_tracks, spans, made_names);
+    rows.reserve(spans.size());
+    for (const Span& span : spans) add_row(*this, span);
+  }
   tracks = lay_tracks(all_tracks);
-  rows.reserve(spans.size());
-  for (const Span& span : spans) add_row(*this, span);
   for (const recorded::Sync& sync : timeline.syncs) add_wait(*this, sync);
   std::map<recorded::NameId, std::size_t> counter_of;
   for (const recorded::Level& level : timeline.levels) {

@@ -57,7 +57,7 @@ TEST_CASE("a run file is written back exactly as it was read") {
 }
 
 TEST_CASE("a run file may gain keys and columns without a new version") {
-  CHECK(format_run(parse_run(edited("\"names\"", "\"machine\":{},\"names\""), "run.json")) == kRun);
+  CHECK(format_run(parse_run(edited("\"names\"", "\"later\":{},\"names\""), "run.json")) == kRun);
   CHECK(format_run(parse_run(edited("[10,11,-1]", "[10,11,-1,\"main\"]"), "run.json")) == kRun);
   CHECK(format_run(parse_run(edited("[10,11,-1]", "[10,11]"), "run.json")) == kRun);
 }
