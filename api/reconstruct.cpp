@@ -22,7 +22,7 @@ recorded::UnknownWaits read_unknown_waits(const Schedule& schedule) {
 }
 
 // The highest sample of the run's counters whose name ends so; 0 where it has none.
-Bytes peak_level(const recorded::Run& run, std::string_view ending) {
+Bytes peak_level(const Timeline& run, std::string_view ending) {
   Bytes peak;
   for (const recorded::Level& level : run.levels) {
     if (run.names[level.name].ends_with(ending)) peak = std::max(peak, level.bytes);
@@ -31,7 +31,7 @@ Bytes peak_level(const recorded::Run& run, std::string_view ending) {
 }
 
 // Its total is from the first GPU start to the last GPU end, as a trace's span is.
-Prediction time_reconstruction(const recorded::Run& run, const recorded::Reconstruction& rebuilt,
+Prediction time_reconstruction(const Timeline& run, const recorded::Reconstruction& rebuilt,
                                Timeline* timeline) {
   Timing timing = run_engine(rebuilt.workload, rebuilt.program, preset("ideal"), timeline);
   const Nanoseconds span = timing.last_device_end - timing.first_device_start;
@@ -104,7 +104,7 @@ Reconstructed reconstruct(const std::string& path, const Schedule& schedule, con
                     path));
   }
   const recorded::UnknownWaits unknown_waits = read_unknown_waits(schedule);
-  const recorded::Run run = read_run_with_gpu_work(path, context);
+  const Timeline run = read_run_with_gpu_work(path, context);
   const recorded::Activity activity(run);
   const recorded::Dependencies dependencies = recorded::find_dependencies(activity, unknown_waits);
   recorded::Reconstruction rebuilt = recorded::reconstruct(activity, dependencies, what_if);

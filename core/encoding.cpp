@@ -4,12 +4,12 @@
 #include <rapidjson/memorystream.h>
 #include <uniconv.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <memory>
 #include <system_error>
-#include <algorithm>
 
 namespace offsim {
 namespace {
@@ -47,10 +47,13 @@ std::string decode_text(std::string_view bytes) {
   // Line by line, so that a row pasted in from elsewhere does not garble the others.
   std::string text;
   while (!bytes.empty()) {
-    const std::size_t plain = std::ranges::find_if(bytes, [](char byte) { return (byte & 0x80) != 0; }) - bytes.begin();
-    const std::string_view line = bytes.substr(plain, std::min(bytes.find('\n', plain), bytes.size()) - plain);
+    const std::size_t plain =
+        std::ranges::find_if(bytes, [](char byte) { return (byte & 0x80) != 0; }) - bytes.begin();
+    const std::string_view line =
+        bytes.substr(plain, std::min(bytes.find('\n', plain), bytes.size()) - plain);
     text += bytes.substr(0, plain);
-    text += to_utf8(encoding, std::string(line) + '\n');  // it would drop a last letter that could begin a sequence
+    text += to_utf8(encoding,
+                    std::string(line) + '\n');  // it would drop a last letter that could begin a sequence
     text.pop_back();
     bytes.remove_prefix(plain + line.size());
   }

@@ -10,8 +10,7 @@
 // What record, import and export share.
 namespace offsim::inline api {
 
-Json summary_json(std::string_view command, const recorded::Run& run, const recorded::Summary& summary);
-std::string summary_text(const std::string& output, const recorded::Run& run,
-                         const recorded::Summary& summary);
+Json summary_json(std::string_view command, const Timeline& run, const recorded::Summary& summary);
+std::string summary_text(const std::string& output, const Timeline& run, const recorded::Summary& summary);
 
 }  // namespace offsim::inline api
