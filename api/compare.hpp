@@ -5,7 +5,8 @@
 #include "offsim/api/context.hpp"
 #include "offsim/compare/compare.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 // Two results, recordings, traces or benchmark reports, or two folders of them.
 inline compare::Comparison compare(const std::filesystem::path& before, const std::filesystem::path& after,
@@ -16,4 +17,5 @@ inline compare::Comparison compare(const std::filesystem::path& before, const st
   return comparison;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

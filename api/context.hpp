@@ -7,7 +7,8 @@
 
 #include "offsim/core/watch.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 // What a job shares with its caller besides its answer. Use one from one thread at a time.
 struct Context {
@@ -22,4 +23,5 @@ struct Context {
   }
 };
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

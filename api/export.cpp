@@ -20,7 +20,8 @@
 #include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/load_run.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 constexpr int kNewestReportedResult = 1;
@@ -114,4 +115,5 @@ std::optional<ExportedSize> export_file(const std::string& input, const std::str
   return size_of(layout);
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -6,7 +6,8 @@
 
 #include "offsim/api/context.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 struct ExportedSize {
   std::size_t tracks = 0, spans = 0;
@@ -17,4 +18,5 @@ struct ExportedSize {
 std::optional<ExportedSize> export_file(const std::string& input, const std::string& output,
                                         Context& context);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -11,7 +11,8 @@
 #include "offsim/workloads/load.hpp"
 #include "offsim/workloads/weight_storage.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 constexpr std::size_t kMostDrawnPasses = 2000;  // they never cycle, so each is lowered in each sample
@@ -145,4 +146,5 @@ std::string option_of_setting(std::string setting) {
   return "--" + setting;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

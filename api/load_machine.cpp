@@ -4,7 +4,8 @@
 #include "offsim/api/runs.hpp"
 #include "offsim/sim/simulate.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 Machine base_machine(const MachineRequest& request, const Workload& workload, Context& context) {
@@ -57,4 +58,5 @@ Machine load(const MachineRequest& request, const Workload& workload, Context& c
   return machine;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -7,7 +7,8 @@
 #include "offsim/core/text.hpp"
 #include "offsim/schedules/plan/plan_file.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 std::set<ModuleId> find_whole_modules(const std::vector<std::string>& names, const Workload& workload) {
@@ -53,4 +54,5 @@ Lowered lower_for_hooks(const Schedule& schedule, LowerOptions options, Context&
   return result;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

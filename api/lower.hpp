@@ -9,7 +9,8 @@
 #include "offsim/schedules/plan/live_model.hpp"
 #include "offsim/schedules/schedule.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 struct LowerOptions {
   std::optional<Workload> workload;  // the call order; a written plan carries its own
@@ -28,4 +29,5 @@ struct Lowered {
 // The operations that offsim.apply runs on a live model.
 Lowered lower_for_hooks(const Schedule& schedule, LowerOptions options, Context& context);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -17,7 +17,8 @@
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/plan/bound.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 constexpr std::int64_t kBoundSteps = 64;  // of the staircase that a figure draws
@@ -176,4 +177,5 @@ void Outputs::write_with_run(Report& report, const Workload& workload, const Mac
   report.timeline = nullptr;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

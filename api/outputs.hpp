@@ -15,7 +15,8 @@ namespace offsim {
 struct Report;
 }
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 struct OutputPaths {
   std::optional<std::string> trace;  // for a viewer, or a report, by its ending
@@ -61,4 +62,5 @@ void write_report(const std::string& path, const Report& report, Context& contex
 // the lower bound across their memory.
 void add_comparison(Report& report, const Workload& workload, const Machine& machine);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

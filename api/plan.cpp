@@ -7,7 +7,8 @@
 #include "offsim/schedules/plan/plan_file.hpp"
 #include "offsim/schedules/policy.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 bool is_library_offload(const SweepRow& row) {
@@ -67,4 +68,5 @@ Planning plan(const Workload& workload, const Machine& machine, const PlanOption
   return result;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

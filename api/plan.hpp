@@ -6,7 +6,8 @@
 #include "offsim/api/context.hpp"
 #include "offsim/notebooks_export/plan_report.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 struct PlanOptions {
   std::optional<Bytes> margin;
@@ -26,4 +27,5 @@ struct Planning {
 
 Planning plan(const Workload& workload, const Machine& machine, const PlanOptions& options, Context& context);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

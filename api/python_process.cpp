@@ -3,7 +3,8 @@
 #include <cstdlib>
 #include <filesystem>
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 std::string variable_or_empty(const char* name) {
@@ -32,4 +33,5 @@ ChildProcess python_process() {
   return child;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -2,10 +2,12 @@
 
 #include "offsim/profiler/child_process.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 // The start of a command line for the Python that has the offsim package: OFFSIM_PYTHON, else a checkout's
 // own.
 ChildProcess python_process();
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -11,7 +11,8 @@
 #include "offsim/profiler/load_run.hpp"
 #include "offsim/schedules/options.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 recorded::UnknownWaits read_unknown_waits(const Schedule& schedule) {
@@ -122,4 +123,5 @@ Reconstructed reconstruct(const std::string& path, const Schedule& schedule, con
   return result;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -7,7 +7,8 @@
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/simulate.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 // How much of a reconstruction is worked out anew, and how far it is from the run.
 struct Fidelity {
@@ -33,4 +34,5 @@ bool is_as_recorded(const Schedule& schedule);
 Reconstructed reconstruct(const std::string& path, const Schedule& schedule, const recorded::WhatIf& what_if,
                           bool wants_timeline, Context& context);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

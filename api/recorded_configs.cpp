@@ -14,7 +14,8 @@
 #include "offsim/profiler/child_process.hpp"
 #include "offsim/workloads/load.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 constexpr std::string_view kHubPrefix = "hf:";
@@ -114,4 +115,5 @@ std::optional<Workload> workload_in_shape(const std::string& name, const ShapeSe
   return part;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

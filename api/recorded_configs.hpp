@@ -5,10 +5,12 @@
 
 #include "offsim/workloads/catalog.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 // The workload of a catalog name, a config file, a folder of configs or hf:OWNER/NAME, each of which may be
 // followed by /COMPONENT. What is not embedded is recorded by Python. None if `name` is anything else.
 std::optional<Workload> workload_in_shape(const std::string& name, const ShapeSettings& shape);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

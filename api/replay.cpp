@@ -8,7 +8,8 @@
 #include "offsim/replay/scale.hpp"
 #include "offsim/sim/engine.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 Replayed replay(const Workload& workload, const Schedule& schedule, const ReplayRequest& request,
                 Context& context) {
@@ -42,4 +43,5 @@ Replayed replay(const Workload& workload, const Schedule& schedule, const Replay
   return result;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

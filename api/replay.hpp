@@ -7,7 +7,8 @@
 #include "offsim/replay/replay.hpp"
 #include "offsim/schedules/schedule.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 struct ReplayRequest {
   std::string backend = "host";
@@ -30,4 +31,5 @@ struct Replayed {
 Replayed replay(const Workload& workload, const Schedule& schedule, const ReplayRequest& request,
                 Context& context);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -13,7 +13,8 @@
 #include "offsim/replay/calibration/device_names.hpp"
 #include "offsim/workloads/load.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 Workload stored_workload(const Timeline& run, WorkloadRequest& request) {
@@ -103,4 +104,5 @@ Machine calibrate_from(const std::string& path, const std::optional<std::string>
   return machine;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

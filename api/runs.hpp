@@ -8,7 +8,8 @@
 #include "offsim/profiler/analysis/activity.hpp"
 
 // Run files and traces as inputs.
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 inline constexpr char kDefaultGpu[] = "rtx-4090";
 
@@ -27,4 +28,5 @@ Machine fitted_machine(const recorded::Activity& activity, const std::optional<s
 
 Machine calibrate_from(const std::string& path, const std::optional<std::string>& gpu, Context& context);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -7,7 +7,8 @@
 #include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/waste.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 constexpr std::size_t kUsualSamples = 20;  // the fewest whose 95th percentile is not simply their worst
@@ -78,4 +79,5 @@ Check check(const Workload& workload, const Schedule& schedule, const Machine& m
   return result;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

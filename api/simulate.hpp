@@ -10,7 +10,8 @@
 #include "offsim/sim/simulate.hpp"
 #include "offsim/sim/sweep.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 struct SimulateOptions {
   bool timeline = false;
@@ -52,4 +53,5 @@ bool is_plan_to_make(const Schedule& schedule);
 Schedule for_machine(const Workload& workload, const Schedule& schedule, const Machine& machine,
                      Context& context);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

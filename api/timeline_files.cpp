@@ -11,7 +11,8 @@
 #include "offsim/notebooks_export/nsight.hpp"
 #include "offsim/profiler/nsys.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 void write_nsys_report(const std::filesystem::path& path, const TraceLayout& layout, Context& context) {
@@ -67,4 +68,5 @@ void export_timeline(const std::string& path, const TraceLayout& layout, Context
   exporter_for(path).write(path, layout, context);
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -6,7 +6,8 @@
 #include "offsim/notebooks_export/trace_layout.hpp"
 
 // A timeline as a file for a viewer.
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 inline constexpr char kReportEndings[] = ".html (a report), .csv (tables), .ipynb (a notebook)";
 
@@ -17,4 +18,5 @@ std::string export_endings();
 void check_export_path(const std::string& path);
 void export_timeline(const std::string& path, const TraceLayout& layout, Context& context);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -9,7 +9,8 @@
 #include "offsim/notebooks_export/text_table.hpp"
 #include "offsim/profiler/analysis/fit_machine.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 std::string cost_text(const Figure& cost) { return format_duration(from_seconds(cost.value)); }
@@ -73,4 +74,5 @@ std::string fitted_machine_text(const Machine& machine) {
       rows.size() == 1 ? "The trace is too short to measure any figure.\n" : format_table(rows, "lrrrl"));
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

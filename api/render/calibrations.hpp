@@ -5,7 +5,8 @@
 #include "offsim/replay/calibration/calibrate.hpp"
 
 // What calibrate prints.
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 std::string calibration_text(const Calibration& calibration);
 
@@ -13,4 +14,5 @@ std::string calibration_text(const Calibration& calibration);
 Json fitted_machine_json(const Machine& machine, const std::string& path);
 std::string fitted_machine_text(const Machine& machine);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

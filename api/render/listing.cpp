@@ -10,7 +10,8 @@
 #include "offsim/workloads/catalog.hpp"
 #include "offsim/workloads/machine.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 // It is no policy: it needs a run, and not a workload.
@@ -75,4 +76,5 @@ std::string listing_text() {
   return text + fmt::format("  {}: {}\n", kAsRecordedName, kAsRecordedHelp);
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

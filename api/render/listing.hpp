@@ -5,9 +5,11 @@
 #include "offsim/core/json.hpp"
 
 // The workloads, GPUs and schedules, with their options.
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 Json listing_json();
 std::string listing_text();
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -9,7 +9,8 @@
 #include "offsim/notebooks_export/result_text.hpp"
 #include "offsim/notebooks_export/text_table.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 constexpr char kReconstructionBasis[] =
@@ -84,4 +85,5 @@ std::string reconstructed_text(const std::string& path, const Reconstructed& run
                      reconstruction_text(run.prediction, run.fidelity, run.what_if));
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

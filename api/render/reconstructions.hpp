@@ -6,9 +6,11 @@
 #include "offsim/core/json.hpp"
 
 // What simulate prints for as-recorded.
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 Json reconstructed_json(const Reconstructed& run);
 std::string reconstructed_text(const std::string& path, const Reconstructed& run);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

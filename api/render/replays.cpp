@@ -12,7 +12,8 @@
 #include "offsim/notebooks_export/text_table.hpp"
 #include "offsim/replay/timed_runs.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 constexpr std::size_t kPassRows = 32;
@@ -129,4 +130,5 @@ std::vector<std::string> notes_beside_json(const Replayed& replayed) {
   return notes;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

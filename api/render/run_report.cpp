@@ -9,7 +9,8 @@
 #include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/text_table.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 using recorded::CopyGroup;
@@ -216,4 +217,5 @@ std::string diagnosis_text(const Diagnosis& diagnosis) {
   return advice.empty() ? text + "- No single cause stands out.\n" : text;
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -6,9 +6,11 @@
 #include "offsim/profiler/analysis/diagnosis.hpp"
 
 // What `show` prints for a run.
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 Json diagnosis_json(const recorded::Diagnosis& diagnosis);
 std::string diagnosis_text(const recorded::Diagnosis& diagnosis);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -8,7 +8,8 @@
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/text_table.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 constexpr std::size_t kMostLayerRows = 20;
@@ -79,4 +80,5 @@ std::string summary_text(const std::string& output, const Timeline& run, const r
                                   hidden);
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -8,9 +8,11 @@
 #include "offsim/profiler/summary.hpp"
 
 // What record, import and export share.
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 Json summary_json(std::string_view command, const Timeline& run, const recorded::Summary& summary);
 std::string summary_text(const std::string& output, const Timeline& run, const recorded::Summary& summary);
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -15,7 +15,8 @@
 #include "offsim/schedules/varying.hpp"
 #include "offsim/sim/sampling.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 namespace {
 
 // A time or a size.
@@ -151,4 +152,5 @@ std::string planning_json(const Workload& workload, const Planning& planning) {
   return dump_with_passes(json, outcome.prediction.passes, outcome.prediction.timing.passes);
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

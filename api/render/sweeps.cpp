@@ -8,7 +8,8 @@
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/result_text.hpp"
 
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 Json sweep_result_json(const Workload& workload, const Machine& machine, const Sweep& sweep) {
   Json json = result_json("sweep", workload, machine);
@@ -59,4 +60,5 @@ Json ShapeAnswers::json() const {
   return {{"recommended", nullptr}, {"rows", rows}, {"skipped", skipped_}, {"shapes", shapes_}};
 }
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

@@ -10,7 +10,8 @@
 #include "offsim/sim/sweep.hpp"
 
 // What sweep prints.
-namespace offsim::inline api {
+namespace offsim {
+inline namespace api {
 
 Json sweep_result_json(const Workload& workload, const Machine& machine, const Sweep& sweep);
 std::string sweep_result_text(const Workload& workload, const Machine& machine, const Sweep& sweep);
@@ -32,4 +33,5 @@ class ShapeAnswers {
   std::vector<TextRow> summary_{{"Shape", "total", "step", "device", "host", "recommended"}};
 };
 
-}  // namespace offsim::inline api
+}  // namespace api
+}  // namespace offsim

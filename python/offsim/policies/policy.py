@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Literal
 
-from offsim.policies.turn import COPY_BACK, DROP, UPLOAD, WAIT, Turn, Unit
+from offsim.policies.turn import COPY_BACK, DROP, NO_STATE_KEY, UPLOAD, WAIT, Turn, Unit
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -35,7 +35,7 @@ class Policy:
 
         A policy that overrides this is not called in passes that can only repeat earlier ones.
         """
-        return NotImplemented
+        return NO_STATE_KEY
 
     @property
     def units(self) -> Sequence[Unit]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # As in schedules/policies/scripted.hpp.
 UPLOAD, WAIT, DROP, COPY_BACK = range(4)
 MOST_STREAMS = 64
+NO_STATE_KEY = object()
 Move = tuple[int, int, int, int, bool]  # call, kind, unit, stream, blocking
 Script = tuple[list[Move], list[tuple[Move, ...]], list[int], bool]
 
@@ -105,7 +106,7 @@ class Turn:
 
     def _repeats(self, policy: Policy, starts: dict[Hashable, int], played: list[int]) -> list[int]:
         """The whole cycles from here on that repeat the passes since the policy was last in this state."""
-        if self._looked_ahead or (key := policy.state_key()) is NotImplemented:
+        if self._looked_ahead or (key := policy.state_key()) is NO_STATE_KEY:
             return []
         now, passes = len(played), self._passes
         state = (key, passes[now], frozenset(self.present))
