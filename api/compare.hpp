@@ -9,10 +9,10 @@ namespace offsim {
 inline namespace api {
 
 // Two results, recordings, traces or benchmark reports, or two folders of them.
-inline compare::Comparison compare(const std::filesystem::path& before, const std::filesystem::path& after,
-                                   const compare::Limits& limits, Context& context) {
+inline gate::Comparison compare(const std::filesystem::path& before, const std::filesystem::path& after,
+                                const gate::Limits& limits, Context& context) {
   const Watching watching(context.watch);
-  compare::Comparison comparison = compare::compare_paths(before, after, limits);
+  gate::Comparison comparison = gate::compare_paths(before, after, limits);
   for (const std::string& warning : comparison.warnings) context.note("warning: " + warning);
   return comparison;
 }

@@ -118,11 +118,7 @@ Workload drawn_at_random(const WorkloadRequest& request, Workload undrawn) {
   return workload;
 }
 
-}  // namespace
-
-Workload load(const WorkloadRequest& given, Context& context) {
-  const Watching watching(context.watch);
-  WorkloadRequest request = given;
+Workload load_and_shape(WorkloadRequest request, Context& context) {
   Workload workload = named_workload(request, context);
   if (request.steps) {
     set_denoising_steps(workload, *request.steps, context);
@@ -139,6 +135,13 @@ Workload load(const WorkloadRequest& given, Context& context) {
                        : drawn_workload(request, std::move(workload), request.seed);
   context.note_all(workload.assumptions);
   return workload;
+}
+
+}  // namespace
+
+Workload load(const WorkloadRequest& request, Context& context) {
+  const Watching watching(context.watch);
+  return load_and_shape(request, context);
 }
 
 std::string option_of_setting(std::string setting) {

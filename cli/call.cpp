@@ -42,6 +42,7 @@ void keep(Workload workload, Program program, std::optional<Machine> machine) {
 
 std::string version() { return OFFSIM_VERSION; }
 
+// NOLINTBEGIN(readability-redundant-declaration): a unity build may have read the definition already
 Command calibrate_command();
 Command check_command();
 Command compare_command();
@@ -55,6 +56,7 @@ Command replay_command();
 Command show_command();
 Command simulate_command();
 Command sweep_command();
+// NOLINTEND(readability-redundant-declaration)
 
 std::vector<Command> all_commands() {
   std::vector<Command> commands{calibrate_command(), check_command(),  compare_command(), export_command(),

@@ -16,14 +16,14 @@ namespace {
 struct ComparisonFormat {
   std::string name;
   std::string ending;
-  std::string (*render)(const compare::Comparison&);
+  std::string (*render)(const gate::Comparison&);
 };
 
 const std::vector<ComparisonFormat>& comparison_formats() {
-  static const std::vector<ComparisonFormat> kFormats{{"text", ".txt", compare::comparison_text},
-                                                      {"markdown", ".md", compare::comparison_markdown},
-                                                      {"junit", ".xml", compare::comparison_junit},
-                                                      {"json", ".json", [](const compare::Comparison& each) {
+  static const std::vector<ComparisonFormat> kFormats{{"text", ".txt", gate::comparison_text},
+                                                      {"markdown", ".md", gate::comparison_markdown},
+                                                      {"junit", ".xml", gate::comparison_junit},
+                                                      {"json", ".json", [](const gate::Comparison& each) {
                                                          return dump_json(comparison_json(each)) + "\n";
                                                        }}};
   return kFormats;
@@ -51,7 +51,7 @@ double read_tolerance(const Arguments& arguments, const std::string& option, dou
 }
 
 ExitStatus run_compare(const Arguments& arguments) {
-  compare::Limits limits{.fail_on_change = arguments.has("--fail-on-change")};
+  gate::Limits limits{.fail_on_change = arguments.has("--fail-on-change")};
   limits.tolerance = read_tolerance(arguments, "--tolerance", limits.tolerance);
   limits.measured_tolerance = read_tolerance(arguments, "--measured-tolerance", limits.measured_tolerance);
   const ComparisonFormat& shown =
@@ -67,7 +67,7 @@ ExitStatus run_compare(const Arguments& arguments) {
                                        std::filesystem::path(path).extension().string());
   }
 
-  const compare::Comparison comparison = api::compare(before, after, limits, context());
+  const gate::Comparison comparison = compare(before, after, limits, context());
   for (const auto& report : reports) write_file(report.first, report.second->render(comparison));
   if (shown.name == "json") {
     print_json(comparison_json(comparison));

@@ -24,6 +24,12 @@ bool is_json_name(const fs::path& path) {
   return name.ends_with(".json") || name.ends_with(".json.gz");
 }
 
+bool is_result_name(const fs::path& path) {
+  return is_json_name(path) || path.extension() == ".sqlite" || path.extension() == ".nsys-rep";
+}
+
+bool is_any_name(const fs::path&) { return true; }
+
 bool is_config_name(const fs::path& path) {
   return path.filename() == "model_index.json" || path.filename().string().ends_with("config.json");
 }
@@ -66,9 +72,9 @@ Paths files_read_for(FileUse use, const std::string& value) {
       if (const auto file = file_of_python_policy(value)) return {*file};
       return Schedule(value).is_plan_file() ? Paths{value} : Paths();
     case FileUse::Results:
-      return files_under(value, kAnyDepth, is_json_name);
+      return files_under(value, kAnyDepth, is_result_name);
     case FileUse::Folder:
-      return files_under(value, 0, [](const fs::path&) { return true; });
+      return files_under(value, 0, is_any_name);
     case FileUse::ProgramWord:
       return {value, value.substr(value.find('=') + 1)};
     default:

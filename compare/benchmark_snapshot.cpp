@@ -7,7 +7,7 @@
 
 #include "offsim/compare/readers.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 constexpr std::int64_t kMostRepetitions = 1'000'000;
@@ -120,4 +120,4 @@ Snapshot benchmark_snapshot(const JsonValue& report) {
   return snapshot;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -11,7 +11,7 @@
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 namespace fs = std::filesystem;
@@ -299,4 +299,4 @@ Comparison compare_paths(const fs::path& before, const fs::path& after, const Li
   return comparison;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -10,7 +10,7 @@
 #include "offsim/compare/snapshot.hpp"
 
 // The regression gate. docs/regressions.md gives the rules.
-namespace offsim::compare {
+namespace offsim::gate {
 
 // From the least to the most serious. Changed is neither better nor worse. Unusable is a figure that is
 // missing, not finite, or from a run that failed.
@@ -64,4 +64,4 @@ Comparison compare_paths(const std::filesystem::path& before, const std::filesys
 
 std::string format_figure(double value, Unit unit);
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -7,7 +7,7 @@
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 // An Nsight report and its export often lie side by side, so these keep their endings.
@@ -41,4 +41,4 @@ std::map<std::string, std::filesystem::path> comparable_files_in(const std::file
   return files;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

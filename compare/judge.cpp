@@ -10,7 +10,7 @@
 #include "offsim/core/text.hpp"
 #include "offsim/core/units.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 constexpr std::size_t kPartsNamed = 3;
@@ -134,4 +134,4 @@ std::string format_figure(double value, Unit unit) {
   return fmt::format("{:.7g}", value);
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -7,7 +7,7 @@
 
 #include "offsim/compare/rank_test.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 constexpr double kFactorBeyondDoubt = 2;
@@ -110,4 +110,4 @@ Finding judge_measured(const Metric& before, const Metric& after, const Limits& 
                                                             : ": too few to tell; take 5 or more of each"));
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 constexpr std::size_t kMostExactValues = 60;
@@ -79,4 +79,4 @@ double smallest_p(std::size_t first, std::size_t second) {
   return p;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -4,7 +4,7 @@
 
 #include "offsim/core/statistics.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 
 // The Mann-Whitney test. Each p is the chance of ranks at least this extreme if both samples had one source.
 struct RankTest {
@@ -18,4 +18,4 @@ RankTest rank_test(const std::vector<double>& first, const std::vector<double>& 
 // The one-sided p of two samples that do not overlap: the smallest that their sizes allow.
 double smallest_p(std::size_t first, std::size_t second);
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

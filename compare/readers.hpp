@@ -8,7 +8,7 @@
 #include "offsim/core/timeline.hpp"
 #include "offsim/workloads/workload.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 
 Snapshot result_snapshot(const JsonValue& result);
 Snapshot recording_snapshot(const Workload& workload, const JsonValue& file);
@@ -33,4 +33,4 @@ void add_run_failures(bool is_complete, std::int64_t exit_status, Case& added);
 Metric summed_metric(std::string name, Unit unit, std::map<std::string, double> layers,
                      Rule rule = Rule::Exact);
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -5,7 +5,7 @@
 #include "offsim/compare/readers.hpp"
 #include "offsim/workloads/compilation.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 using ByLayer = std::map<std::string, double>;
@@ -148,4 +148,4 @@ Snapshot recording_snapshot(const Workload& workload, const JsonValue& file) {
   return snapshot;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -14,7 +14,7 @@
 #include "offsim/notebooks_export/result_json.hpp"
 #include "offsim/notebooks_export/text_table.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 constexpr std::size_t kMostFindingsShown = 100;  // keeps a Markdown report within a pull request's comment
@@ -235,4 +235,4 @@ Json comparison_json(const Comparison& comparison) {
   return json;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -5,7 +5,7 @@
 #include "offsim/compare/compare.hpp"
 #include "offsim/core/json.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 
 // These two list what is not unchanged, the most serious first. The text leaves the warnings to its caller.
 std::string comparison_text(const Comparison& comparison);
@@ -15,4 +15,4 @@ std::string comparison_markdown(const Comparison& comparison);
 std::string comparison_junit(const Comparison& comparison);
 Json comparison_json(const Comparison& comparison);
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -7,7 +7,7 @@
 
 #include "offsim/compare/readers.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 struct CountField {
@@ -235,4 +235,4 @@ Snapshot result_snapshot(const JsonValue& result) {
   return snapshot;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -9,7 +9,7 @@
 #include "offsim/profiler/analysis/step_times.hpp"
 #include "offsim/profiler/summary.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 using recorded::RangeRole;
@@ -44,7 +44,7 @@ void add_run_counts(const Timeline& run, Case& added) {
   added.metrics.push_back(summed_metric("kernels", Unit::Count, counts["kernels"], Rule::Noted));
 }
 
-Metric run_time(const Timeline& run, std::string name, std::vector<double> samples) {
+Metric run_time(const Timeline& run, std::string name, const std::vector<double>& samples) {
   return {std::move(name), run.is_simulated() ? Rule::Predicted : Rule::Measured, Unit::Seconds,
           median(samples), samples};
 }
@@ -118,4 +118,4 @@ Snapshot run_snapshot(const Timeline& run) {
   return snapshot;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

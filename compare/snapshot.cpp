@@ -12,7 +12,7 @@
 #include "offsim/profiler/run_file.hpp"
 #include "offsim/workloads/load.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 constexpr int kNewestResultVersion = 1;
@@ -92,4 +92,4 @@ Metric summed_metric(std::string name, Unit unit, std::map<std::string, double> 
   return metric;
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -8,7 +8,7 @@
 #include <vector>
 
 // Every kind of input is read into a Snapshot, so that comparing is written once.
-namespace offsim::compare {
+namespace offsim::gate {
 
 enum class Rule : std::uint8_t {
   Exact,
@@ -74,4 +74,4 @@ struct Snapshot {
 // A result, a recording, a run file, a trace or Google Benchmark's JSON, whatever its name.
 Snapshot read_snapshot(const std::filesystem::path& path);
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

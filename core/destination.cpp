@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
 
 namespace offsim {
@@ -30,7 +29,7 @@ Destination follow_links(const std::filesystem::path& name) {
     path = folder / path.filename();
     if (!fs::is_symlink(path, failure)) return {.path = path};
     if (fs::equivalent(folder, "/proc/self/fd", failure))
-      return {Destination::Kind::Descriptor, path, std::atoi(path.filename().c_str())};
+      return {Destination::Kind::Descriptor, path, std::stoi(path.filename())};
     if (fs::is_other(path, failure) && !fs::exists(folder / fs::read_symlink(path), failure))
       return {.path = path};  // another process's pipe, which has no name to follow
     path = folder / fs::read_symlink(path);

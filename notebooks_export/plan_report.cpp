@@ -27,7 +27,7 @@ struct PlanShares {
 PlanShares plan_shares(const Workload& workload, const ComponentPlan& component) {
   PlanShares shares;
   for (const WeightGroup& group : component.groups) {
-    const Bytes bytes = plan::bytes_of(workload, group.tensors);
+    const Bytes bytes = planning::bytes_of(workload, group.tensors);
     (group.keep == Keep::Run     ? shares.resident
      : group.keep == Keep::Stage ? shares.stage_resident
                                  : shares.streamed) += bytes;

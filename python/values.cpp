@@ -23,6 +23,7 @@ using ScriptRow =
     std::tuple<std::vector<MoveRow>, std::vector<std::vector<MoveRow>>, std::vector<std::int32_t>, bool>;
 
 nb::object to_text(std::string_view text) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size follows
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
 }
 

@@ -9,7 +9,7 @@
 #include "offsim/core/error.hpp"
 
 namespace offsim {
-namespace plan {
+namespace planning {
 namespace {
 
 // Tensors lie back to back. Those whose sizes are the roundest go first, so that each starts aligned.
@@ -84,14 +84,14 @@ ComponentLayout lay_out(const Workload& workload, ComponentId component, const C
   return layout;
 }
 
-}  // namespace plan
+}  // namespace planning
 
 Bytes least_buffer(const Workload& workload, ComponentId component, const std::vector<WeightGroup>& groups,
                    bool arena) {
-  std::vector<std::vector<plan::Use>> passes;
-  for (auto& entry : plan::uses_by_pass(workload, component, groups))
+  std::vector<std::vector<planning::Use>> passes;
+  for (auto& entry : planning::uses_by_pass(workload, component, groups))
     passes.push_back(std::move(entry.second.uses));
-  return plan::least_buffer_for(std::move(passes), arena);
+  return planning::least_buffer_for(std::move(passes), arena);
 }
 
 }  // namespace offsim

@@ -5,7 +5,7 @@
 
 #include "offsim/schedules/plan/uses.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 
 struct PassUses {
   std::int32_t markers = 0;
@@ -27,4 +27,4 @@ ComponentLayout lay_out(const Workload& workload, ComponentId component, const C
 
 Bytes bytes_of(const Workload& workload, const std::vector<TensorId>& tensors);
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

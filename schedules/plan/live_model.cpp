@@ -47,10 +47,10 @@ std::vector<WeightGroup*> groups_that_could_stream(const Workload& workload, Com
                                                    ComponentPlan& own) {
   std::set<TensorId> movable;
   for (const PassId pass : every_pass_of(workload, component)) {
-    for (const plan::Reading& reading : plan::readings_of(workload, workload.passes[pass]).readings)
+    for (const planning::Reading& reading : planning::readings_of(workload, workload.passes[pass]).readings)
       movable.emplace(reading.item);
   }
-  for (const TensorId tensor : plan::read_outside_modules(workload, component)) movable.erase(tensor);
+  for (const TensorId tensor : planning::read_outside_modules(workload, component)) movable.erase(tensor);
   std::vector<WeightGroup*> groups;
   for (WeightGroup& group : own.groups) {
     if ((group.keep == Keep::Run || group.keep == Keep::Stage) &&
@@ -96,7 +96,7 @@ Refit refit_buffers(const Workload& workload, Plan& plan) {
          own.buffer = std::max(own.buffer, least() * 2)) {
       for (; freed < own.buffer - planned && next != spare.end(); ++next) {
         (*next)->keep = Keep::Use;
-        freed += plan::bytes_of(workload, (*next)->tensors);
+        freed += planning::bytes_of(workload, (*next)->tensors);
       }
     }
     refit.buffer_growth += own.buffer - planned;

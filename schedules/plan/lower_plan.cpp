@@ -11,7 +11,7 @@
 
 // Everything after the set-up hangs on a module's entry or exit, so hooks can run it on a real model.
 namespace offsim {
-namespace plan {
+namespace planning {
 namespace {
 
 bool starts_on_disk(const Plan& plan) {
@@ -334,17 +334,17 @@ Hooks hooks_of(const std::shared_ptr<Runner>& runner, bool sets_up) {
 }
 
 }  // namespace
-}  // namespace plan
+}  // namespace planning
 
 Program lower_plan(const Workload& workload, const Plan& plan) {
   Program program;
   if (plan.policy.empty()) {
-    std::weak_ptr<plan::Runner> shared;  // only the hooks own it, because it must not outlive the builder
+    std::weak_ptr<planning::Runner> shared;  // only the hooks own it, because it must not outlive the builder
     program = lower_with(workload, [&](Builder& builder, Weights& weights, ComponentId) {
-      if (const auto runner = shared.lock()) return plan::hooks_of(runner, false);
-      const auto runner = std::make_shared<plan::Runner>(plan, builder, weights);
+      if (const auto runner = shared.lock()) return planning::hooks_of(runner, false);
+      const auto runner = std::make_shared<planning::Runner>(plan, builder, weights);
       shared = runner;
-      return plan::hooks_of(runner, true);
+      return planning::hooks_of(runner, true);
     });
     if (is_decided_at_run_time(workload)) {
       program.notes.emplace_back(
@@ -352,7 +352,7 @@ Program lower_plan(const Workload& workload, const Plan& plan) {
           "weights "
           "that it then skips");
     }
-    if (plan::starts_on_disk(plan)) {
+    if (planning::starts_on_disk(plan)) {
       for (const BufferId buffer : program.loaded) program.buffers[buffer].place = Place::Disk;
     }
   } else {

@@ -5,7 +5,7 @@
 
 #include "offsim/schedules/module_tree.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 constexpr std::string_view kWholeComponent = "*";
@@ -88,4 +88,4 @@ std::vector<std::string> Names::shortest_for(const std::vector<TensorId>& tensor
   return names;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

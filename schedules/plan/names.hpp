@@ -7,7 +7,7 @@
 #include "offsim/core/json.hpp"
 #include "offsim/workloads/workload.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 
 // How a plan file names a component's tensors: by their own names, by a module above them, or all by "*".
 class Names {
@@ -31,4 +31,4 @@ class Names {
   std::map<ModuleId, double> below_;  // tensors, once for each path
 };
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

@@ -13,7 +13,7 @@
 #include "offsim/workloads/load.hpp"
 
 namespace offsim {
-namespace plan {
+namespace planning {
 namespace {
 
 std::vector<std::string> component_keys() {
@@ -147,7 +147,7 @@ std::map<ComponentId, JsonValue> parts_of(const Workload& workload, const JsonVa
 }
 
 }  // namespace
-}  // namespace plan
+}  // namespace planning
 
 std::string fingerprint(const Workload& workload, ComponentId component) {
   // The constants of 64-bit FNV.
@@ -168,12 +168,12 @@ Plan parse_plan(const Workload& workload, std::string_view json, std::string_vie
   const JsonFile file(json, origin);
   file.expect_format(kPlanFormat, kPlanVersion);
   const JsonValue root = file.root();
-  std::vector<std::string> keys = plan::component_keys();
+  std::vector<std::string> keys = planning::component_keys();
   keys.insert(keys.end(), {"components", "format", "version", "made_for", "policy", "arena", "mapped",
                            "staging", "workload"});
   root.allow_keys(keys);
-  const std::map<ComponentId, JsonValue> parts = plan::parts_of(workload, root);
-  for (const auto& [component, part] : parts) plan::check_fingerprint(workload, component, part);
+  const std::map<ComponentId, JsonValue> parts = planning::parts_of(workload, root);
+  for (const auto& [component, part] : parts) planning::check_fingerprint(workload, component, part);
 
   Plan plan;
   if (const auto policy = root.find("policy")) {
@@ -181,7 +181,7 @@ Plan parse_plan(const Workload& workload, std::string_view json, std::string_vie
     if (trim(plan.policy).empty() || Schedule(plan.policy).is_plan())
       throw policy->error("must be a policy, such as prefetch:depth=2");
     for (const auto& entry : parts) {
-      for (const std::string& key : plan::component_keys()) {
+      for (const std::string& key : planning::component_keys()) {
         if (key != "fingerprint" && entry.second.find(key))
           throw entry.second[key].error("contradicts \"policy\"; keep one of them");
       }
@@ -193,7 +193,7 @@ Plan parse_plan(const Workload& workload, std::string_view json, std::string_vie
   if (const auto staging = root.find("staging")) plan.staging = staging->boolean();
   for (const ComponentId id : workload.components.ids()) {
     const auto part = parts.contains(id) ? std::optional(parts.at(id)) : std::nullopt;
-    plan.components.add(plan::read_component_plan(workload, id, part, plan.arena));
+    plan.components.add(planning::read_component_plan(workload, id, part, plan.arena));
   }
   return plan;
 }

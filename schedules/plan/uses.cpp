@@ -4,7 +4,7 @@
 
 #include "offsim/workloads/compilation.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 // PyTorch's allocator aligns blocks to 512 bytes, and sizes large segments in steps of 2 MiB. An arena
@@ -158,4 +158,4 @@ Bytes least_buffer_for(std::vector<std::vector<Use>> passes, bool arena) {
   return buffer;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

@@ -10,7 +10,7 @@
 
 // When a pass needs each group of a plan, and when an upload has room. The lowering and the planner's
 // estimate share this. A pass's module entries and exits are its markers, numbered together from 0.
-namespace offsim::plan {
+namespace offsim::planning {
 
 // A kernel between the markers `gap - 1` and `gap` reads the item.
 struct Reading {
@@ -113,4 +113,4 @@ class Ring {
   bool arena_;
 };
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

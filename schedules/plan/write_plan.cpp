@@ -13,7 +13,7 @@
 #include "offsim/workloads/load.hpp"
 
 namespace offsim {
-namespace plan {
+namespace planning {
 namespace {
 
 std::string one_line(const Json& json) { return dump_json(json, -1); }
@@ -90,12 +90,12 @@ void add_decisions(const Workload& workload, ComponentId id, const ComponentPlan
 }
 
 }  // namespace
-}  // namespace plan
+}  // namespace planning
 
 std::string plan_to_json(const Workload& workload, const Plan& plan, std::string_view made_for) {
   std::vector<std::string> members;
   const auto add = [&](std::string_view key, const Json& value) {
-    members.push_back(plan::member_text(key, plan::one_line(value)));
+    members.push_back(planning::member_text(key, planning::one_line(value)));
   };
   add("format", kPlanFormat);
   add("version", kPlanVersion);
@@ -109,13 +109,15 @@ std::string plan_to_json(const Workload& workload, const Plan& plan, std::string
   }
   std::vector<std::string> components;
   for (const ComponentId id : workload.components.ids()) {
-    std::vector<std::string> own{plan::member_text("fingerprint", plan::one_line(fingerprint(workload, id)))};
-    if (plan.policy.empty()) plan::add_decisions(workload, id, plan.components[id], own);
-    components.push_back(plan::member_text(workload.components[id].name, plan::block_text(own, "{}", 2)));
+    std::vector<std::string> own{
+        planning::member_text("fingerprint", planning::one_line(fingerprint(workload, id)))};
+    if (plan.policy.empty()) planning::add_decisions(workload, id, plan.components[id], own);
+    components.push_back(
+        planning::member_text(workload.components[id].name, planning::block_text(own, "{}", 2)));
   }
-  members.push_back(plan::member_text("components", plan::block_text(components, "{}", 1)));
-  add("workload", workload_to_json(plan::call_order_of(workload)));
-  return plan::block_text(members, "{}", 0) + "\n";
+  members.push_back(planning::member_text("components", planning::block_text(components, "{}", 1)));
+  add("workload", workload_to_json(planning::call_order_of(workload)));
+  return planning::block_text(members, "{}", 0) + "\n";
 }
 
 }  // namespace offsim

@@ -2,6 +2,7 @@
 
 namespace offsim {
 
+// NOLINTBEGIN(readability-redundant-declaration): a unity build may have read the definition already
 Policy accelerate_model_policy();
 Policy accelerate_sequential_policy();
 Policy cache_dit_policy();
@@ -17,6 +18,7 @@ Policy sglang_policy();
 Policy vllm_policy();
 Policy vllm_omni_policy();
 Policy zero_inference_policy();
+// NOLINTEND(readability-redundant-declaration)
 
 std::vector<Policy> built_in_policies() {
   return {accelerate_model_policy(),

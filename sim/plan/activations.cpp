@@ -5,7 +5,7 @@
 #include "offsim/sim/plan/profile.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 // Activations alone, in as much memory as they are given.
@@ -130,4 +130,4 @@ Activations activations_of(const Workload& workload, ComponentId component, cons
   return found;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

@@ -11,7 +11,7 @@
 #include "offsim/workloads/kernel_cost.hpp"
 
 namespace offsim {
-namespace plan {
+namespace planning {
 namespace {
 
 // More than any model's weights take, and small enough that nanoseconds stay exact beside it.
@@ -204,7 +204,7 @@ Terms least_mean(const Workload& workload, std::span<const PassId> later, const 
 }
 
 }  // namespace
-}  // namespace plan
+}  // namespace planning
 
 std::string_view name_of(BoundScope scope) {
   return scope == BoundScope::Steady ? "steady" : scope == BoundScope::Reserved ? "reserved" : "any";
@@ -223,17 +223,17 @@ StepBound step_bound(const Workload& workload, const Machine& machine, std::opti
       is_long && std::ranges::equal(passes.subspan(period), passes.first(passes.size() - period));
   BoundScope chosen = scope.value_or(BoundScope::Steady);
   if (chosen == BoundScope::Steady && !steady) chosen = BoundScope::Reserved;
-  plan::Terms terms;
+  planning::Terms terms;
   if (chosen == BoundScope::Steady) {
-    terms = plan::terms_of(plan::chain_of(workload, passes.last(period), machine, chosen), chosen)
+    terms = planning::terms_of(planning::chain_of(workload, passes.last(period), machine, chosen), chosen)
                 .over(static_cast<double>(period));
     // A cycle of unlike passes counts each weight once, though every pass may have to upload it.
     BoundScope narrower = BoundScope::Reserved;
-    const plan::Terms singly =
-        period > 1 ? plan::least_mean(workload, passes, machine, narrower) : plan::Terms();
+    const planning::Terms singly =
+        period > 1 ? planning::least_mean(workload, passes, machine, narrower) : planning::Terms();
     if (singly.step > terms.step) std::tie(terms, chosen) = std::pair(singly, narrower);
   } else {
-    terms = plan::least_mean(workload, passes, machine, chosen);
+    terms = planning::least_mean(workload, passes, machine, chosen);
   }
   const auto whole = [](double time) { return Nanoseconds::rounded(std::floor(time)); };
   return {whole(terms.step), whole(terms.compute), whole(terms.link), whole(terms.disk), chosen};

@@ -2,7 +2,7 @@
 
 #include "offsim/sim/plan/layout.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 constexpr double kNanosecondsPerSecond = 1e9;
@@ -167,4 +167,4 @@ std::optional<Estimate> estimate(const Profile& profile, const Grouping& groupin
   return total;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <span>
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 // Which of the sizes fill `room`, spread evenly over the list. Tiny ones go first: left out, they would
@@ -153,4 +153,4 @@ ComponentPlan component_plan(const Profile& profile, const Grouping& grouping) {
   return plan;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

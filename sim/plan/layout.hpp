@@ -5,7 +5,7 @@
 
 #include "offsim/sim/plan/profile.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 
 // What one component may take.
 struct Allowance {
@@ -69,4 +69,4 @@ enum class Effort : std::uint8_t { Quick, Thorough };
 std::optional<Grouping> search(const Profile& profile, const Allowance& allowance, const Machine& machine,
                                Effort effort);
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

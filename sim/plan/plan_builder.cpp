@@ -6,7 +6,7 @@
 #include "offsim/core/progress.hpp"
 #include "offsim/sim/plan/shares.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 // The residents and a buffer are each rounded up to 2 MiB.
@@ -272,4 +272,4 @@ std::optional<Trial> PlanBuilder::best(std::optional<Bytes> memory, Effort effor
   return best;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

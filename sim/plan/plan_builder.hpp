@@ -6,7 +6,7 @@
 #include "offsim/sim/plan/layout.hpp"
 #include "offsim/sim/simulate.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 
 // A plan that fits, and its run on the whole budget.
 struct Trial {
@@ -44,4 +44,4 @@ class PlanBuilder {
   bool mapped_ = false;  // the RAM cannot hold the model while it is packed
 };
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

@@ -13,7 +13,7 @@
 #include "offsim/sim/plan/plan_builder.hpp"
 
 namespace offsim {
-namespace plan {
+namespace planning {
 namespace {
 
 // Budgets for a real GPU are whole MiB, so that they can be typed.
@@ -96,7 +96,7 @@ Bytes ample_memory(const Machine& machine, Bytes margin, const PlanBuilder& buil
 }
 
 }  // namespace
-}  // namespace plan
+}  // namespace planning
 
 Bytes default_margin(const Machine& machine) {
   // Assumed: room for kernels' own scratch memory and for tensors that live between the components' calls.
@@ -111,26 +111,26 @@ Machine within_margin(Machine machine, Bytes margin) {
 
 PlanOutcome find_plan(const Workload& workload, const Machine& machine, const PlanRequest& request) {
   PlanOutcome outcome{.margin = request.margin.value_or(default_margin(machine))};
-  const plan::PlanBuilder builder(workload, machine, outcome.margin);
+  const planning::PlanBuilder builder(workload, machine, outcome.margin);
   report_progress("plan", 0, request.rivals.size() + 1);
-  std::optional<plan::Trial> best =
-      builder.best(machine.device_memory, request.quick ? plan::Effort::Quick : plan::Effort::Thorough);
+  std::optional<planning::Trial> best = builder.best(
+      machine.device_memory, request.quick ? planning::Effort::Quick : planning::Effort::Thorough);
   std::size_t done = 0;
   for (const std::string& rival : request.rivals) {
     report_progress("plan", ++done, request.rivals.size() + 1);
-    std::optional<plan::Trial> trial = builder.trial_of({.policy = rival}, machine.device_memory);
+    std::optional<planning::Trial> trial = builder.trial_of({.policy = rival}, machine.device_memory);
     if (!trial || (best && trial->timing.total >= best->timing.total)) continue;
     if (request.longest_step && steady_step(workload, trial->timing.passes) > *request.longest_step) continue;
     if (find_hazards_on_any_path(workload, lower(workload, rival)).empty()) best = std::move(trial);
   }
   if (!best) {
-    outcome.needs = plan::needs_of(workload, machine, outcome.margin, builder);
+    outcome.needs = planning::needs_of(workload, machine, outcome.margin, builder);
     return outcome;
   }
   outcome.prediction = simulate(workload, lower_plan(workload, best->plan), machine);
   if (!outcome.prediction.hazards.empty())
     throw std::logic_error("the plan is unsafe: " + outcome.prediction.hazards.front().message);
-  outcome.bound = plan::bound_beside(workload, machine, outcome.margin, outcome.prediction.step);
+  outcome.bound = planning::bound_beside(workload, machine, outcome.margin, outcome.prediction.step);
   outcome.plan = std::move(best->plan);
   return outcome;
 }
@@ -138,22 +138,22 @@ PlanOutcome find_plan(const Workload& workload, const Machine& machine, const Pl
 std::vector<FrontierPoint> find_frontier(const Workload& workload, const Machine& machine, Bytes margin,
                                          std::size_t points) {
   if (points == 0) return {};
-  const plan::PlanBuilder builder(workload, machine, margin);
-  const std::optional<Bytes> least = plan::smallest_memory(workload, machine, margin, builder);
+  const planning::PlanBuilder builder(workload, machine, margin);
+  const std::optional<Bytes> least = planning::smallest_memory(workload, machine, margin, builder);
   if (!least) return {};
-  const Bytes most = std::max(*least, plan::ample_memory(machine, margin, builder));
+  const Bytes most = std::max(*least, planning::ample_memory(machine, margin, builder));
   std::vector<std::optional<FrontierPoint>> found(points);
   std::atomic<std::size_t> done = 0;
   for_each_in_parallel(points, [&](std::size_t index) {
     // The time falls fastest at the small end, so the points lie closer there.
     const double along =
         static_cast<double>(index) / static_cast<double>(std::max<std::size_t>(points - 1, 1));
-    const Bytes memory = plan::whole_budget(
+    const Bytes memory = planning::whole_budget(
         *least + Bytes::rounded((most - *least).real() * along * (1 + along) / 2), machine);
-    if (const std::optional<plan::Trial> trial = builder.best(memory, plan::Effort::Quick)) {
+    if (const std::optional<planning::Trial> trial = builder.best(memory, planning::Effort::Quick)) {
       const Nanoseconds step = steady_step(workload, trial->timing.passes);
       const StepBound bound =
-          plan::bound_beside(workload, plan::with_device_memory(machine, memory), margin, step);
+          planning::bound_beside(workload, planning::with_device_memory(machine, memory), margin, step);
       found[index] = {memory, trial->timing.total, step, bound.step, trial->timing.peak_device};
     }
     report_progress("frontier", ++done, points);
@@ -173,27 +173,28 @@ std::vector<FrontierPoint> find_frontier(const Workload& workload, const Machine
 std::optional<Bytes> least_memory_for(const Workload& workload, const Machine& machine, Bytes margin,
                                       Nanoseconds step) {
   constexpr std::int64_t kPrecision = 1024;  // parts of the range
-  const plan::PlanBuilder builder(workload, machine, margin);
-  const std::optional<Bytes> least = plan::smallest_memory(workload, machine, margin, builder);
+  const planning::PlanBuilder builder(workload, machine, margin);
+  const std::optional<Bytes> least = planning::smallest_memory(workload, machine, margin, builder);
   if (!least) return std::nullopt;
-  Bytes most = std::max(*least, plan::ample_memory(machine, margin, builder));
+  Bytes most = std::max(*least, planning::ample_memory(machine, margin, builder));
   if (machine.device_memory) most = std::min(most, *machine.device_memory);
   Bytes peak;  // of the last plan that was fast enough
   std::size_t done = 0;
   const auto reaches = [&](Bytes memory) {
     report_progress("target", done++, 0);
-    const Machine usable = within_margin(plan::with_device_memory(machine, memory), margin);
+    const Machine usable = within_margin(planning::with_device_memory(machine, memory), margin);
     if (step_bound(workload, usable, BoundScope::Any).step > step) return false;
-    const std::optional<plan::Trial> trial = builder.best(memory, plan::Effort::Thorough);
+    const std::optional<planning::Trial> trial = builder.best(memory, planning::Effort::Thorough);
     if (!trial || steady_step(workload, trial->timing.passes) > step) return false;
     peak = trial->timing.peak_device;
     return true;
   };
   if (most < *least || !reaches(most)) return std::nullopt;
   if (reaches(*least)) return least;
-  const Bytes precision = std::max(plan::budget_grain(machine), Bytes((most - *least).count() / kPrecision));
-  const Bytes found = plan::least_that_works(*least, most, precision, machine, reaches);
-  const Bytes used = plan::whole_budget(peak + margin, machine);
+  const Bytes precision =
+      std::max(planning::budget_grain(machine), Bytes((most - *least).count() / kPrecision));
+  const Bytes found = planning::least_that_works(*least, most, precision, machine, reaches);
+  const Bytes used = planning::whole_budget(peak + margin, machine);
   return used < found && reaches(used) ? used : found;
 }
 

@@ -5,7 +5,7 @@
 
 #include "offsim/workloads/kernel_cost.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 using ReadPlaces = std::vector<std::pair<std::size_t, std::int32_t>>;  // pass and gap
@@ -203,4 +203,4 @@ Profile profile_of(const Workload& workload, ComponentId component, const Machin
   return profile;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

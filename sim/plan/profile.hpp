@@ -8,7 +8,7 @@
 #include "offsim/workloads/machine.hpp"
 
 // What the planner needs to know of one component on one machine. Times are nanoseconds.
-namespace offsim::plan {
+namespace offsim::planning {
 
 // How far the host has got, and when the compute stream will have run all that it was given.
 struct Clocks {
@@ -95,4 +95,4 @@ Profile profile_of(const Workload& workload, ComponentId component, const Machin
 
 Activations activations_of(const Workload& workload, ComponentId component, const Machine& machine);
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

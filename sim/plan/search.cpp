@@ -5,7 +5,7 @@
 #include "offsim/core/progress.hpp"
 #include "offsim/sim/plan/spacing.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 class LayoutSearch {
@@ -271,4 +271,4 @@ std::optional<Grouping> search(const Profile& profile, const Allowance& allowanc
   return LayoutSearch(profile, allowance, machine).run(effort);
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 // The longer of compute and copy, with the corner rounded: overlap is never perfect where they are equal.
@@ -66,4 +66,4 @@ std::vector<Bytes> lasting_shares(const std::vector<Profile>& profiles,
   return shares;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

@@ -4,7 +4,7 @@
 
 #include "offsim/sim/plan/profile.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 
 // What each component has on the device for its items, if no other keeps any there, and the buffer that it
 // should be left with.
@@ -18,4 +18,4 @@ struct MemoryDemand {
 std::vector<Bytes> lasting_shares(const std::vector<Profile>& profiles,
                                   const std::vector<MemoryDemand>& demands, const Machine& machine);
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

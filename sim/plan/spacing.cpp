@@ -4,7 +4,7 @@
 #include <map>
 #include <tuple>
 
-namespace offsim::plan {
+namespace offsim::planning {
 namespace {
 
 // Items of a lower tier are all streamed before any of a higher one.
@@ -106,4 +106,4 @@ Layout space_evenly(const Profile& profile, const Spacing& spacing) {
   return layout;
 }
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

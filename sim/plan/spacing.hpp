@@ -2,7 +2,7 @@
 
 #include "offsim/sim/plan/layout.hpp"
 
-namespace offsim::plan {
+namespace offsim::planning {
 
 // A recipe for a layout whose streamed items are spread evenly over the time of a pass.
 struct Spacing {
@@ -18,4 +18,4 @@ struct Spacing {
 
 Layout space_evenly(const Profile& profile, const Spacing& spacing);
 
-}  // namespace offsim::plan
+}  // namespace offsim::planning

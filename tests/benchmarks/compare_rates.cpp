@@ -10,7 +10,7 @@
 
 #include "offsim/compare/compare.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 // `sample` gives one time of work that is longer by the given factor. A comparison has `times` of them.
@@ -75,6 +75,6 @@ BENCHMARK(real_times<wall_seconds>)->ArgName("samples")->ArgsProduct({{1, 2, 3, 
 BENCHMARK(real_times<cpu_seconds>)->ArgName("samples")->ArgsProduct({{1, 2, 3, 5, 10}})->Iterations(100);
 
 }  // namespace
-}  // namespace offsim::compare
+}  // namespace offsim::gate
 
 BENCHMARK_MAIN();

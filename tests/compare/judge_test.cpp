@@ -6,7 +6,7 @@
 #include "offsim/compare/rank_test.hpp"
 #include "support/catch.hpp"
 
-namespace offsim::compare {
+namespace offsim::gate {
 namespace {
 
 using Samples = std::vector<double>;
@@ -165,4 +165,4 @@ TEST_CASE("a call that moves or is new is a regression, and one that is gone is 
   CHECK(judge_call_order(order, {}).layers == std::vector<std::string>{"a"});
 }
 
-}  // namespace offsim::compare
+}  // namespace offsim::gate

@@ -130,15 +130,16 @@ TEST_CASE("the planner's estimate is the simulator's time, host costs included")
       "name,bytes,compute_ms\na,9MB,0.1\nb,2MB,0.3\nc,30MB,0.01\na,9MB,0.2\nd,1MB,0.01\ne,12MB,0.9\n",
       "table.csv");
   set_steps(workload, 5);
-  const plan::Profile profile = plan::profile_of(workload, ComponentId(0), machine);
+  const planning::Profile profile = planning::profile_of(workload, ComponentId(0), machine);
   const int host = GENERATE(0, 1, 2);  // pinned, staged, from disk without staging
-  plan::Allowance allowance{.device = kPlanMB * 44, .lasting = kPlanMB * 44, .staging = host == 1};
+  planning::Allowance allowance{.device = kPlanMB * 44, .lasting = kPlanMB * 44, .staging = host == 1};
   if (host == 1) allowance.pinned = kPlanMB * 10;
   if (host == 2) allowance.ram = kPlanMB * 10;
-  const plan::Grouping grouping = plan::search(profile, allowance, machine, plan::Effort::Quick).value();
+  const planning::Grouping grouping =
+      planning::search(profile, allowance, machine, planning::Effort::Quick).value();
   Plan plan{.staging = allowance.staging};
-  plan.components.add(plan::component_plan(profile, grouping));
-  CHECK(plan::estimate(profile, grouping, machine)->time ==
+  plan.components.add(planning::component_plan(profile, grouping));
+  CHECK(planning::estimate(profile, grouping, machine)->time ==
         Approx(run_engine(workload, lower_plan(workload, plan), machine).total.real()).epsilon(1e-5));
 }
 
