@@ -31,7 +31,8 @@ def load(workload: Source | Workload, **options: Unpack[WorkloadOptions]) -> Wor
     if isinstance(workload, Workload):
         loaded._source, loaded._options = workload._source, workload._options | loaded._options
     elif isinstance(workload, str | os.PathLike) and any(path.exists() for path in answer.inputs):
-        loaded._source = Path(workload).absolute()
+        is_on_hub = os.fsdecode(workload).startswith("hf:")
+        loaded._source = workload if is_on_hub else Path(workload).absolute()
     return loaded
 
 
