@@ -6,6 +6,7 @@
 #include <map>
 
 #include "offsim/core/error.hpp"
+#include "offsim/core/temporary.hpp"
 #include "offsim/replay/host_limits.hpp"
 #include "offsim/replay/layout.hpp"
 #include "offsim/replay/scale.hpp"
@@ -105,7 +106,7 @@ Footprint checked_footprint(const Backend& backend, const Workload& workload, co
   }
   const Bytes in_ram = other_ram + bounds.pinned + bounds.pageable + (capacity ? Bytes() : bounds.device);
   require_ram(in_ram);
-  if (bounds.files > Bytes() && is_in_ram(scratch_parent()))
+  if (bounds.files > Bytes() && is_in_ram(temporary_root()))
     require_ram(in_ram + bounds.files, "point TMPDIR at a disk, or lower --scale");
   if (capacity) bounds.device = std::min(bounds.device, *capacity);
   return bounds;

@@ -80,11 +80,6 @@ void require_ram(Bytes needed, std::string_view remedy) {
   }
 }
 
-std::filesystem::path scratch_parent() {
-  const char* chosen = std::getenv("TMPDIR");
-  return chosen != nullptr && *chosen != '\0' ? chosen : "/tmp";
-}
-
 bool is_in_ram([[maybe_unused]] const std::filesystem::path& folder) {
 #ifdef __linux__
   struct statfs system {};

@@ -21,9 +21,6 @@ std::optional<HostRam> host_ram(const std::filesystem::path& root = "/");
 // Throws an InputError if `needed` is more than is available. `remedy` ends its message.
 void require_ram(Bytes needed, std::string_view remedy = "lower --scale");
 
-// TMPDIR, or else /tmp.
-std::filesystem::path scratch_parent();
-
 // Whether files in `folder` lie in RAM, as on a tmpfs.
 bool is_in_ram(const std::filesystem::path& folder);
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "offsim/core/error.hpp"
+#include "offsim/core/statistics.hpp"
 
 namespace offsim::recorded {
 namespace {
@@ -148,11 +149,7 @@ OperationId Activity::last_to_end(OperationId before, Nanoseconds from, Nanoseco
 
 std::optional<double> quantile(std::vector<double> samples, double share) {
   if (samples.empty()) return std::nullopt;
-  std::ranges::sort(samples);
-  const double position = share * static_cast<double>(samples.size() - 1);
-  const auto below = static_cast<std::size_t>(position);
-  const std::size_t above = std::min(below + 1, samples.size() - 1);
-  return std::lerp(samples[below], samples[above], position - static_cast<double>(below));
+  return offsim::quantile(std::move(samples), share);
 }
 
 }  // namespace offsim::recorded

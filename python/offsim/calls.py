@@ -56,13 +56,12 @@ class _Call:
         self.files: list[bytes] = []
         self.policies = PolicyRuns()
         self._scratch = scratch
+        self._saved = 0
 
     def word_for(self, keyword: str, option: Option, item: object) -> str:
         from offsim.native import core
 
-        name = (
-            f"{type(item).__name__.lower()}-{len(self.values) + len(list(self._scratch.iterdir())) + 1}.json"
-        )
+        name = f"{type(item).__name__.lower()}-{len(self.values) + self._saved + 1}.json"
         self.files += map(os.fsencode, getattr(item, "_inputs", ()))
         if option.files is core.FileUse.SCHEDULE:
             if isinstance(item, NamedPolicy):
@@ -79,6 +78,7 @@ class _Call:
                 return self._keep(name, core.parse_workload(json_bytes(item.to_dict()), name.encode()))
         if isinstance(item, Saveable):  # `compare` and `export` read files
             item.save(self._scratch / name)
+            self._saved += 1
             return str(self._scratch / name)
         return word_of(keyword, item)
 

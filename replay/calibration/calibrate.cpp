@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "offsim/core/progress.hpp"
+#include "offsim/core/temporary.hpp"
 #include "offsim/replay/calibration/kernel_probe.hpp"
 #include "offsim/replay/calibration/probes.hpp"
 #include "offsim/replay/calibration/room.hpp"
@@ -66,7 +67,7 @@ void measure_memory(Calibration& calibration, Backend& backend, Bytes largest) {
 }
 
 void measure_disk(Calibration& calibration, Bytes largest) {
-  std::filesystem::path folder = scratch_parent();
+  std::filesystem::path folder = temporary_root();
   // Many systems keep /tmp in RAM, and /var/tmp on disk.
   if (std::getenv("TMPDIR") == nullptr && is_in_ram(folder)) folder = "/var/tmp";
   try {
