@@ -3,13 +3,19 @@
 published_language.json keeps each prediction, and the share of its time that follows each fitted constant.
 """
 
-import argparse
 import json
 import statistics
 import sys
 from dataclasses import dataclass
 
-from published import REFIT_FROM, with_section
+from published_files import (
+    drift_problems,
+    parser_of,
+    store_text,
+    stored_predictions,
+    with_section,
+    write_or_check,
+)
 from published_fit import Costs, Sample, fit, time_factor
 from published_language_runs import (
     CONSTANTS,
@@ -29,6 +35,7 @@ from published_runs import ROOT, Json
 STORE = ROOT / "tools/published_language.json"
 PEERS = ROOT / "tools/published_peers.json"
 PAGE = ROOT / "docs/language-accuracy.md"
+COMMAND = "./run published-language"
 A_TIE = 1.05  # measured rates closer than this give no verdict
 
 
@@ -164,18 +171,12 @@ def studies_text(outcomes: list[Outcome]) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="./run published-language", description=__doc__.splitlines()[0])
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--check", action="store_true", help="write nothing; fail if out of date")
-    mode.add_argument(
-        "--fit", action="store_true", help="also find each constant's share anew, which takes longer"
-    )
+    parser = parser_of(COMMAND, __doc__)
     parser.add_argument("--rows", action="store_true", help="print every figure beside its prediction")
     options = parser.parse_args()
 
     cases = all_cases()
-    stored = json.loads(STORE.read_text()) if STORE.exists() else {}
-    predictions = predict(cases, stored, refits=options.fit, is_quick=options.check)
+    predictions = predict(cases, stored_predictions(STORE), refits=options.fit, is_quick=options.check)
     fitted = fit_without(None, cases, predictions)
     folds = {name: fit_without(name, cases, predictions) for name in {case.computer for case in cases}}
     outcomes = outcomes_of(cases, predictions, folds)
@@ -189,22 +190,9 @@ def main() -> int:
         studies_text(outcomes),
         constants_text(fitted, folds),
     ]
-    lines = (f" {json.dumps(key)}: {json.dumps(each)}" for key, each in predictions.items())
-    files = {PAGE: with_section(PAGE, "\n".join(parts)), STORE: "{\n" + ",\n".join(lines) + "\n}\n"}
-    problems = [
-        f"workloads/language/cpu_figures.cpp: the fit puts the {name} cost at {ratio:.2f} times the "
-        f"shipped one; take its value from {PAGE.name}, and run ./run published-language --fit"
-        for name, cost in fitted.items()
-        if abs((ratio := cost / shipped_costs()[name]) - 1) > REFIT_FROM
-    ]
-    for path, text in files.items():
-        if not options.check:
-            path.write_text(text)
-        elif not path.exists() or path.read_text() != text:
-            problems.append(f"{path} is out of date; ./run published-language rewrites it")
-    for problem in problems:
-        print(problem, file=sys.stderr)
-    return 1 if problems else 0
+    files = {PAGE: with_section(PAGE, "\n".join(parts)), STORE: store_text(predictions)}
+    problems = drift_problems("workloads/language/cpu_figures.cpp", fitted, shipped_costs(), PAGE, COMMAND)
+    return write_or_check(files, problems, COMMAND, checks=options.check)
 
 
 if __name__ == "__main__":
