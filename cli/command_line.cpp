@@ -99,7 +99,7 @@ ExitStatus parse_and_run(const std::vector<std::string>& words, const PolicyLoad
     if (!app.got_subcommand(command.name)) continue;
     load_python_policies(command, arguments[command.name], load_policy);
     const CleanUpOnSignal cleanup;
-    const ProgressLine progress;
+    const ProgressLine progress(context());
     const Arguments& given = arguments[command.name];
     const ExitStatus status = run_guarded(command, given, nullptr, redirected_streams());
     print_answer(given.wants_json());

@@ -30,8 +30,10 @@ void draw_progress_until(const std::stop_token& finished, const Watch& watch) {
 
 }  // namespace
 
-ProgressLine::ProgressLine() : watching_(isatty(STDERR_FILENO) != 0 ? &watch_ : nullptr) {
-  if (current_watch() != nullptr) drawing_ = std::jthread(draw_progress_until, std::cref(watch_));
+ProgressLine::ProgressLine(Context& context)
+    : context_(context), watching_(isatty(STDERR_FILENO) != 0 ? &watch_ : nullptr) {
+  context.watch = current_watch();
+  if (context.watch != nullptr) drawing_ = std::jthread(draw_progress_until, std::cref(watch_));
 }
 
 }  // namespace offsim::cli

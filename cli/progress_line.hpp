@@ -2,16 +2,20 @@
 
 #include <thread>
 
-#include "offsim/core/watch.hpp"
+#include "offsim/api/context.hpp"
 
 namespace offsim::cli {
 
-// While it lives, shows this thread's progress on standard error, if that is a terminal.
+// While it lives, shows the progress of `context`'s jobs on standard error, if that is a terminal.
 class ProgressLine {
  public:
-  ProgressLine();
+  explicit ProgressLine(Context& context);
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+  ~ProgressLine() { context_.watch = nullptr; }
 
  private:
+  Context& context_;
   Watch watch_;
   Watching watching_;
   std::jthread drawing_;

@@ -1,6 +1,8 @@
 """Long calls: other threads run, progress shows, and Ctrl-C stops them."""
 
 import importlib
+import os
+import select
 import signal
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import time
 import pytest
 
 import offsim
+from command_line import BINARY
 
 # Hours of work, unless it is stopped.
 ENDLESS = ("flux-dev/transformer", "prefetch:group=1..57,depth=1..50,resident=0..56")
@@ -36,6 +39,21 @@ except KeyboardInterrupt:
             assert python.communicate(timeout=PATIENCE_S)[0].split() == [b"[]", b"two-block"]
         finally:
             python.kill()
+
+
+def test_the_program_shows_a_long_sweeps_progress_on_a_terminal():
+    screen, terminal = os.openpty()
+    command = [BINARY, "sweep", ENDLESS[0], "--schedule", ENDLESS[1], "--steps", "1000"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=terminal) as program:
+        try:
+            shown = b""
+            while b"sweep: " not in shown:
+                assert select.select([screen], [], [], PATIENCE_S)[0], shown
+                shown += os.read(screen, 1000)
+        finally:
+            program.kill()
+            os.close(screen)
+            os.close(terminal)
 
 
 def test_ctrl_c_stops_the_python_that_records_a_new_shape(tmp_path, monkeypatch):
