@@ -38,9 +38,8 @@ void add_estimates_from_run(Report& report, const recorded::Activity& activity, 
   report.add_note("What the run does not show of its machine is taken from a preset.");
   report.summary["basis"] =
       "Other schedules are simulated from this run's kernels and uploads. A run shows neither activations "
-      "nor "
-      "the weights that stayed on the device, so they need more device memory than is given here. For full "
-      "figures, sweep the model itself.";
+      "nor the weights that stayed on the device, so they need more device memory than is given here. For "
+      "full figures, sweep the model itself.";
   add_comparison(report, workload, machine);
 }
 

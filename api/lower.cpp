@@ -46,7 +46,10 @@ Lowered lower_for_hooks(const Schedule& schedule, LowerOptions options, Context&
       is_plan ? parse_plan(workload, text, schedule.plan_origin()) : Plan{.policy = schedule.text()};
   const std::set<ModuleId> whole = find_whole_modules(options.whole, workload);
 
-  Lowered result{.workload = as_hooks_see(std::move(workload), whole), .policy = decisions.policy};
+  Lowered result{.workload = as_hooks_see(std::move(workload), whole),
+                 .policy = decisions.policy,
+                 .origin = schedule.plan_origin(),
+                 .whole = options.whole};
   if (decisions.placed) result.experts = split_off_experts(result.workload, decisions);
   decisions.is_for_hooks = true;
   if (!whole.empty()) result.refit = refit_buffers(result.workload, decisions);

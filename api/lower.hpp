@@ -24,7 +24,9 @@ struct Lowered {
   std::string policy;  // the schedule, unless it is a plan of single decisions
   Refit refit;
   std::vector<Hazard> hazards;
-  LiveExperts experts;  // which `program` leaves alone
+  LiveExperts experts;             // which `program` leaves alone
+  std::string origin;              // of the plan
+  std::vector<std::string> whole;  // as in LowerOptions
 };
 
 // The operations that offsim.apply runs on a live model.

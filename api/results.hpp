@@ -9,8 +9,11 @@
 #include <vector>
 
 #include "offsim/api/calibrate.hpp"
+#include "offsim/api/export.hpp"
+#include "offsim/api/lower.hpp"
 #include "offsim/api/plan.hpp"
 #include "offsim/api/reconstruct.hpp"
+#include "offsim/api/record.hpp"
 #include "offsim/api/replay.hpp"
 #include "offsim/api/simulate.hpp"
 #include "offsim/core/result.hpp"
@@ -34,6 +37,10 @@ Result result_of(const Workload& workload, const Planning& planning,
 Result result_of(const Workload& workload, const Check& check);
 Result result_of(const Workload& workload, const Replayed& replayed, Detail detail = Detail::Full);
 Result result_of(const std::string& file, const Reconstructed& run);
+Result result_of(const Lowered& lowered);
+Result result_of(const std::string& file, const recorded::Recording& recording);
+Result result_of(const std::string& input, const std::string& output,
+                 const std::optional<ExportedSize>& timeline);
 Result result_of(const Calibration& calibration);
 // Of a machine that was fitted from the trace `file`.
 Result result_of(const std::string& file, const Machine& fitted);

@@ -1,5 +1,3 @@
-
-
 #include "command.hpp"
 #include "offsim/api/export.hpp"
 #include "offsim/api/timeline_files.hpp"
@@ -10,15 +8,7 @@ namespace {
 ExitStatus run_export(const Arguments& arguments) {
   const std::string input = *arguments.get("run");
   const std::string output = *arguments.get(kOutputOption);
-  const std::optional<ExportedSize> timeline = export_file(arguments.document(input), output, context());
-  const auto [tracks, spans] = timeline.value_or(ExportedSize());
-  Json json = result_json("export");
-  json.update({{"input", input},
-               {"output", output},
-               {"has_timeline", timeline.has_value()},
-               {"tracks", tracks},
-               {"spans", spans}});
-  answer({std::move(json)});
+  answer(result_of(input, output, export_file(arguments.document(input), output, context())));
   return kAnswered;
 }
 

@@ -1,7 +1,5 @@
 #include "command.hpp"
-#include "offsim/api/runs.hpp"
-#include "offsim/profiler/load_run.hpp"
-#include "offsim/profiler/run_file.hpp"
+#include "offsim/api/record.hpp"
 
 namespace offsim::cli {
 namespace {
@@ -9,11 +7,7 @@ namespace {
 ExitStatus run_import(const Arguments& arguments) {
   const std::string input = *arguments.get("trace");
   const auto output = arguments.get(kOutputOption);
-  const Timeline imported = recorded::load_run(input);
-  if (!imported.has_gpu_work()) throw InputError(input + ": CPU-only: a run file with no GPU work");
-  if (output) recorded::write_run(*output, imported);
-  note_gaps(imported, context());
-  answer(summary_of("import", output.value_or(input), imported));
+  answer(summary_of("import", output.value_or(input), import_trace(input, output, context())));
   return kAnswered;
 }
 

@@ -1,9 +1,5 @@
-
-
 #include "command.hpp"
 #include "offsim/api/lower.hpp"
-#include "offsim/api/results/outcome.hpp"
-#include "offsim/schedules/program_json.hpp"
 
 namespace offsim::cli {
 namespace {
@@ -15,20 +11,7 @@ ExitStatus run_lower(const Arguments& arguments) {
   if (const auto source = arguments.get("--workload"))
     options.workload = load({.source = *source, .value = arguments.workload(*source)}, context());
   const Lowered lowered = lower_for_hooks(schedule, std::move(options), context());
-  Json json = result_json("lower");
-  json.update({{"plan", schedule.plan_origin()},
-               {"workload", lowered.workload.name},
-               {"policy", lowered.policy.empty() ? Json() : Json(lowered.policy)},
-               {"whole", arguments.all("--whole")},
-               {"buffer_growth_bytes", lowered.refit.buffer_growth.count()},
-               {"newly_streamed_bytes", lowered.refit.newly_streamed.count()},
-               {"hazards", hazard_rows(lowered.hazards)}});
-  json.update(program_json(lowered.workload, lowered.program));
-  if (const LiveExperts& experts = lowered.experts; !experts.tensors.empty()) {
-    json["experts"] = {{"pool_bytes", experts.pool.count()}, {"pinned", experts.pinned}};
-    for (const TensorId tensor : experts.tensors) json["experts"]["tensors"].push_back(tensor.index);
-  }
-  answer({std::move(json)});
+  answer(result_of(lowered));
   return lowered.hazards.empty() ? kAnswered : kCheckFailed;
 }
 

@@ -10,7 +10,7 @@ constexpr std::int64_t kMostFrontierPoints = 1000;
 PlanOptions read_plan_options(const Arguments& arguments) {
   PlanOptions options;
   options.tries_policies = !arguments.has(kOwnPlanRequest);
-  if (const auto text = arguments.get("--margin")) options.margin = parse_bytes(*text, "--margin");
+  options.margin = read_option(arguments, "--margin", parse_bytes);
   if (const auto count = read_count(arguments, "--frontier", 0, kMostFrontierPoints))
     options.frontier_points = *count;
   const std::string target = lowercase(trim(arguments.get("--target").value_or("")));

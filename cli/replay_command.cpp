@@ -12,7 +12,7 @@ ExitStatus run_replay(const Arguments& arguments) {
   request.backend = arguments.get("--backend").value_or(request.backend);
   request.repeats =
       static_cast<int>(read_count(arguments, "--repeats", 1, kMostRepeats).value_or(request.repeats));
-  if (const auto text = arguments.get("--scale")) request.scale = parse_number(*text, "--scale");
+  request.scale = read_option(arguments, "--scale", parse_number);
   Workload workload = read_workload(arguments);
   Replayed replayed = replay(
       workload, arguments.schedule(arguments.get(kScheduleOption).value_or("prefetch")), request, context());

@@ -1,5 +1,3 @@
-
-
 #include "command.hpp"
 #include "offsim/api/runs.hpp"
 #include "offsim/profiler/load_run.hpp"

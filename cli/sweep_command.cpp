@@ -8,9 +8,8 @@ namespace offsim::cli {
 namespace {
 
 TextOptions read_text_options(const Arguments& arguments) {
+  refuse_together(arguments, "--runtime", "--all");
   const auto runtime = arguments.get("--runtime");
-  if (runtime && arguments.has("--all"))
-    throw InputError("--runtime and --all contradict each other; give one");
   if (runtime) check_runtime_name(*runtime);
   return {.all_rows = arguments.has("--all") || arguments.has(kScheduleOption), .runtime = runtime};
 }

@@ -44,13 +44,9 @@ void refuse_compile_contradictions(const Arguments& arguments, CompileMode mode)
     throw InputError(
         "--eager-speed needs --compiled-speed; to set the eager time alone, use --resident-time");
   }
-  for (const auto& [one, other] :
-       {std::pair("--dynamic", "--static-shapes"), std::pair("--compiled-speed", "--resident-time"),
-        std::pair("--compiled-speed", "--compute-scale")}) {
-    if (arguments.has(one) && arguments.has(other)) {
-      throw InputError(fmt::format("{} and {} contradict each other; give one", one, other));
-    }
-  }
+  refuse_together(arguments, "--dynamic", "--static-shapes");
+  refuse_together(arguments, "--compiled-speed", "--resident-time");
+  refuse_together(arguments, "--compiled-speed", "--compute-scale");
 }
 
 }  // namespace
@@ -80,13 +76,9 @@ void read_compile_options(const Arguments& arguments, WorkloadRequest& request) 
   if (const auto names = arguments.get("--compile-blocks")) settings.blocks = split(*names, ',');
   if (arguments.has("--dynamic")) settings.shapes = CompileShapes::Dynamic;
   if (arguments.has("--static-shapes")) settings.shapes = CompileShapes::Static;
-  if (const auto text = arguments.get("--compile-time"))
-    settings.compile_time = parse_duration(*text, "--compile-time");
-  if (const auto text = arguments.get("--compiled-speed")) {
-    settings.compiled_step = parse_step_speed(*text, "--compiled-speed");
-  }
-  if (const auto text = arguments.get("--eager-speed"))
-    settings.eager_step = parse_step_speed(*text, "--eager-speed");
+  settings.compile_time = read_option(arguments, "--compile-time", parse_duration);
+  settings.compiled_step = read_option(arguments, "--compiled-speed", parse_step_speed);
+  settings.eager_step = read_option(arguments, "--eager-speed", parse_step_speed);
   if (arguments.has("--compile")) request.compile = settings;
 }
 

@@ -35,28 +35,19 @@ std::vector<Option> with_workload_and_machine_options(std::vector<Option> own) {
 }
 
 MachineRequest read_machine_request(const Arguments& arguments) {
-  const auto read = [&](const char* option, auto parse) {
-    const auto text = arguments.get(option);
-    return text ? std::optional(parse(*text, option)) : std::nullopt;
-  };
-  const auto parse_cores = [](std::string_view text, std::string_view what) {
-    return parse_count(text, what, 1, kMostCpuCores);
-  };
   MachineRequest request{.gpu = arguments.get("--gpu"),
-                         .host = read("--host", parse_host_class),
+                         .host = read_option(arguments, "--host", parse_host_class),
                          .link = arguments.get("--link"),
-                         .memory = read("--memory", parse_bytes),
-                         .ram = read("--ram", parse_ram),
-                         .pinned = read("--pinned", parse_bytes),
-                         .page_cache = read("--page-cache", parse_page_cache),
-                         .resident_time = read("--resident-time", parse_duration),
-                         .compute_scale = read("--compute-scale", parse_number),
-                         .ram_rate = read("--ram-rate", parse_ram_rate),
-                         .cpu_cores = read("--cpu-cores", parse_cores)};
-  if (const auto path = arguments.get("--machine")) {
-    if (request.gpu) throw InputError("--gpu and --machine contradict each other; give one");
-    request.base = parse_machine(read_file(*path), *path);
-  }
+                         .memory = read_option(arguments, "--memory", parse_bytes),
+                         .ram = read_option(arguments, "--ram", parse_ram),
+                         .pinned = read_option(arguments, "--pinned", parse_bytes),
+                         .page_cache = read_option(arguments, "--page-cache", parse_page_cache),
+                         .resident_time = read_option(arguments, "--resident-time", parse_duration),
+                         .compute_scale = read_option(arguments, "--compute-scale", parse_number),
+                         .ram_rate = read_option(arguments, "--ram-rate", parse_ram_rate),
+                         .cpu_cores = read_count(arguments, "--cpu-cores", 1, kMostCpuCores)};
+  refuse_together(arguments, "--gpu", "--machine");
+  if (const auto path = arguments.get("--machine")) request.base = parse_machine(read_file(*path), *path);
   return request;
 }
 

@@ -29,6 +29,13 @@ inline Detail detail_of(const Arguments& arguments) {
 
 std::optional<std::int64_t> read_count(const Arguments& arguments, const std::string& option,
                                        std::int64_t least, std::int64_t most);
+// `parse` takes the text and, for its errors, the option's name.
+template <class Parse>
+auto read_option(const Arguments& arguments, const std::string& option, Parse parse) {
+  const auto text = arguments.get(option);
+  return text ? std::optional(parse(*text, option)) : std::nullopt;
+}
+void refuse_together(const Arguments& arguments, const std::string& one, const std::string& other);
 
 // The options of a workload, then `own`.
 std::vector<Option> with_workload_options(std::vector<Option> own);

@@ -50,8 +50,7 @@ void refuse_idle_varying_options(const Arguments& arguments) {
                 {"--cache", "--cache-blocks", "--cache-warmup", "--cache-calls-blocks"},
                 "--cache-hit-rate or --cache-pattern");
   refuse_unless(arguments.has("--routing"), {"--top-k", "--routed-tokens"}, "--routing");
-  if (arguments.has("--cache-hit-rate") && arguments.has("--cache-pattern"))
-    throw InputError("--cache-hit-rate and --cache-pattern contradict each other; give one");
+  refuse_together(arguments, "--cache-hit-rate", "--cache-pattern");
 }
 
 StepCache read_step_cache(const Arguments& arguments) {

@@ -1,11 +1,11 @@
 #include "offsim/api/results/outcome.hpp"
-#include "offsim/core/text.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
 
+#include "offsim/core/text.hpp"
 #include "offsim/workloads/denoisers.hpp"
 #include "offsim/workloads/language/decoder.hpp"
 #include "offsim/workloads/ram_budget.hpp"

@@ -127,6 +127,24 @@ Result summary_of(std::string_view command, const std::string& file, const Timel
   return {.fields = std::move(json), .file = file};
 }
 
+Result result_of(const std::string& file, const recorded::Recording& recording) {
+  Result result = summary_of("record", file, recording.run);
+  result.fields["journal"] = recording.journal.empty() ? Json() : Json(recording.journal.string());
+  return result;
+}
+
+Result result_of(const std::string& input, const std::string& output,
+                 const std::optional<ExportedSize>& timeline) {
+  const auto [tracks, spans] = timeline.value_or(ExportedSize());
+  Json json = result_json("export");
+  json.update({{"input", input},
+               {"output", output},
+               {"has_timeline", timeline.has_value()},
+               {"tracks", tracks},
+               {"spans", spans}});
+  return {std::move(json)};
+}
+
 Result diagnosis_of(const std::string& file, const recorded::Activity& run) {
   Result result = summary_of("show", file, run.run());
   result.fields.update(diagnosis_json(recorded::diagnose(run)));

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from offsim.errors import InputError, UnavailableError
 from offsim.policies.sources import PolicyRuns, load_policy
+from offsim.reply import UNAVAILABLE
 
 if TYPE_CHECKING:
     from offsim._core import Schedule
@@ -24,7 +25,7 @@ def main() -> int:
         from offsim.native import core
     except UnavailableError as error:
         print(f"offsim: {error}", file=sys.stderr)
-        return 3
+        return UNAVAILABLE
     policies = PolicyRuns()
 
     def schedule_of(word: bytes) -> Schedule | bytes:

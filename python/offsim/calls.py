@@ -19,11 +19,12 @@ from offsim.files import Json, json_bytes
 from offsim.options import PlanText, Saveable
 from offsim.policies.sources import NamedPolicy, PolicyRuns, file_of_policy, load_policy, with_labels
 from offsim.progress import ProgressBar
+from offsim.reply import BAD_INPUT, UNAVAILABLE
 
 if TYPE_CHECKING:
     from offsim._core import Command, Option, Outcome, Schedule, Values, Watch, Workload
 
-_ERROR_OF_STATUS = {2: InputError, 3: UnavailableError}
+_ERROR_OF_STATUS = {BAD_INPUT: InputError, UNAVAILABLE: UnavailableError}
 _PRINTING_OPTIONS = ("--json", "--format", "--all", "--runtime")  # Python gets the whole result
 _POLL_S = 0.05
 

@@ -4,19 +4,15 @@ import copy
 import ctypes
 import itertools
 import json
-import sys
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+from observe_offload.fake_cuda import FakeCuda
+from observe_offload.models import CASES
 from torch import nn
 
 import offsim
-from command_line import ROOT
-
-sys.path.insert(0, str(ROOT / "tools"))
-from observe_offload.fake_cuda import FakeCuda
-from observe_offload.models import CASES
 
 PASSES = 4
 

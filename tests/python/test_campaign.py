@@ -6,13 +6,12 @@ import subprocess
 import sys
 
 import pytest
+from campaign import summary
 
 from command_line import ROOT, run
 
 CAMPAIGN = ROOT / "tools/campaign"
 GIB = 1 << 30
-sys.path.insert(0, str(ROOT / "tools"))
-from campaign import summary  # noqa: E402
 
 # Stands in for `timeout --kill-after N SECONDS COMMAND...`. The verifying of Flux fails.
 TIMEOUT = """#!/bin/sh

@@ -38,6 +38,17 @@ class Unit:
         return self.index
 
 
+def checked_index(units: Sequence[Unit], unit: Unit) -> int:
+    if type(unit) is not Unit or not 0 <= unit.index < len(units):
+        raise TypeError(f"{unit!r} is not one of self.units")
+    return unit.index
+
+
+def check_stream(stream: int) -> None:
+    if stream != 0 and stream not in range(MOST_STREAMS):
+        raise ValueError(f"stream is {stream!r}; give a whole number below {MOST_STREAMS}")
+
+
 class Turn:
     """`calls` has, for each distinct pass, u where unit u is entered and ~u where it is left.
 
@@ -69,14 +80,11 @@ class Turn:
         self._looked_ahead = False
 
     def index_of(self, unit: Unit) -> int:
-        if type(unit) is not Unit or not 0 <= unit.index < len(self.units):
-            raise TypeError(f"{unit!r} is not one of self.units")
-        return unit.index
+        return checked_index(self.units, unit)
 
     def move(self, kind: int, unit: Unit, stream: int = 0, blocking: bool = False) -> int:
         index = self.index_of(unit)
-        if stream != 0 and stream not in range(MOST_STREAMS):
-            raise ValueError(f"stream is {stream!r}; give a whole number below {MOST_STREAMS}")
+        check_stream(stream)
         if kind == RUN_ON_CPU and unit not in self._chosen:
             raise ValueError(f"run_on_cpu({unit.name}): call it in route, with one of the chosen experts")
         self._moves.append((self._call, kind, index, int(stream), bool(blocking)))

@@ -5,32 +5,27 @@ REPLY gets the result or, with an exit status of 2 or 3, one line that says what
 
 from __future__ import annotations
 
-import logging
 import sys
-import warnings
-from pathlib import Path
 
-from offsim.catalog.request import ANSWERED, BAD_INPUT, LONGEST_MESSAGE, UNAVAILABLE
 from offsim.errors import OffsimError, UnavailableError
 from offsim.files import json_bytes
+from offsim.reply import reply_with
 
 
-def main(reply: str, source: str, *words: str) -> int:
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)  # the libraries warn about configs that no checkpoint has
+def _verified(source: str, words: tuple[str, ...]) -> bytes:
     try:
         from offsim.verification.named_models import verify_named
 
-        Path(reply).write_bytes(json_bytes(verify_named(source, dict(word.split("=", 1) for word in words))))
+        return json_bytes(verify_named(source, dict(word.split("=", 1) for word in words)))
     except ImportError as error:
-        status, message = UNAVAILABLE, f"verify needs a library that {sys.executable} lacks ({error})"
+        raise UnavailableError(f"verify needs a library that {sys.executable} lacks ({error})") from error
     except OffsimError as error:
-        status = UNAVAILABLE if isinstance(error, UnavailableError) else BAD_INPUT
-        message = str(error).replace("pass device='cpu'", "give --device cpu")
-    else:
-        return ANSWERED
-    Path(reply).write_text(" ".join(message.split())[:LONGEST_MESSAGE], errors="replace")
-    return status
+        error.args = (str(error).replace("pass device='cpu'", "give --device cpu"),)
+        raise
+
+
+def main(reply: str, source: str, *words: str) -> int:
+    return reply_with(reply, lambda: _verified(source, words))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-#include "offsim/api/text_generators.hpp"
+#include "offsim/api/loading/text_generators.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 
-#include "offsim/api/recorded_configs.hpp"
+#include "offsim/api/loading/recorded_configs.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/workloads/gguf_mix.hpp"
 #include "offsim/workloads/language/cache_growth.hpp"

@@ -1,4 +1,4 @@
-#include "offsim/api/recorded_configs.hpp"
+#include "offsim/api/loading/recorded_configs.hpp"
 
 #include <fmt/format.h>
 
@@ -20,8 +20,7 @@ constexpr std::string_view kHubPrefix = "hf:";
 constexpr std::uintmax_t kLargestConfigBytes = 16 << 20;  // a classifier's config lists its labels
 constexpr char kPythonAdvice[] =
     "run `pip install torch diffusers transformers` and install offsim there, or set OFFSIM_PYTHON to a "
-    "Python "
-    "that has them";
+    "Python that has them";
 
 bool is_present(const std::filesystem::path& path) {
   std::error_code ignored;

@@ -1,4 +1,4 @@
-#include "offsim/api/load_draws.hpp"
+#include "offsim/api/loading/draws.hpp"
 
 #include <fmt/format.h>
 

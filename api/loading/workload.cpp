@@ -1,14 +1,13 @@
-#include "offsim/api/load.hpp"
-#include "offsim/core/text.hpp"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "offsim/api/load_draws.hpp"
-#include "offsim/api/recorded_configs.hpp"
+#include "offsim/api/load.hpp"
+#include "offsim/api/loading/draws.hpp"
+#include "offsim/api/loading/recorded_configs.hpp"
+#include "offsim/api/loading/text_generators.hpp"
 #include "offsim/api/runs.hpp"
-#include "offsim/api/text_generators.hpp"
+#include "offsim/core/text.hpp"
 #include "offsim/profiler/load_run.hpp"
 #include "offsim/workloads/denoisers.hpp"
 #include "offsim/workloads/language/routes.hpp"
