@@ -1,4 +1,4 @@
-"""Predicts the published measurements of published.toml, and writes docs/studies.md.
+"""Predicts the published measurements of published.toml, and writes their tables in docs/appendix.
 
 published.json keeps each row's prediction, and the share of its time that follows each fitted cost.
 """
@@ -6,6 +6,7 @@ published.json keeps each row's prediction, and the share of its time that follo
 import sys
 
 from published_files import (
+    PAGE,
     drift_problems,
     parser_of,
     store_text,
@@ -14,11 +15,11 @@ from published_files import (
     write_or_check,
 )
 from published_fit import PRIORS, Costs, Sample, fit, time_factor
-from published_page import Outcome, page_text, scores_text
+from published_page import Outcome, costs_csv, rows_csv, scores_text, studies_text
 from published_runs import HOSTS, ROOT, Json, Row, all_rows, shares_of, shipped_costs, simulate, summary_of
 
 STORE = ROOT / "tools/published.json"
-PAGE = ROOT / "docs/studies.md"
+ROWS, FIT = PAGE.with_name("diffusion-rows.csv"), PAGE.with_name("diffusion-fit.csv")
 COMMAND = "./run published"
 
 
@@ -64,12 +65,16 @@ def main() -> int:
         outcomes.append(Outcome(row, shipped, factor))
     print(scores_text(outcomes), end="")
 
-    tables = page_text(outcomes, fitted, {host: list(folds[host].values()) for host in HOSTS})
-    files = {PAGE: with_section(PAGE, tables), STORE: store_text(predictions)}
+    files = {
+        PAGE: with_section(COMMAND, f"{scores_text(outcomes)}\n{studies_text(outcomes)}"),
+        ROWS: rows_csv(outcomes),
+        FIT: costs_csv(fitted, {host: list(folds[host].values()) for host in HOSTS}),
+        STORE: store_text(predictions),
+    }
     problems = []
     for host, costs in fitted.items():
         where = f"workloads/host_class.cpp, {host}"
-        problems += drift_problems(where, costs, shipped_costs(host), PAGE, COMMAND)
+        problems += drift_problems(where, costs, shipped_costs(host), FIT, COMMAND)
     return write_or_check(files, problems, COMMAND, checks=options.check)
 
 

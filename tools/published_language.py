@@ -1,4 +1,4 @@
-"""Predicts the published runs of published_language.toml, and writes docs/language-accuracy.md.
+"""Predicts the published runs of published_language.toml, and writes their tables in docs/appendix.
 
 published_language.json keeps each prediction, and the share of its time that follows each fitted constant.
 """
@@ -9,10 +9,16 @@ import sys
 from dataclasses import dataclass
 
 from published_files import (
+    FIT_COLUMNS,
+    PAGE,
+    csv_text,
     drift_problems,
+    error_range,
     parser_of,
     store_text,
     stored_predictions,
+    studies_table,
+    table,
     with_section,
     write_or_check,
 )
@@ -29,12 +35,11 @@ from published_language_runs import (
     shipped_costs,
     simulate,
 )
-from published_page import percent, table
 from published_runs import ROOT, Json
 
 STORE = ROOT / "tools/published_language.json"
 PEERS = ROOT / "tools/published_peers.json"
-PAGE = ROOT / "docs/language-accuracy.md"
+ROWS, FIT = PAGE.with_name("language-rows.csv"), PAGE.with_name("language-fit.csv")
 COMMAND = "./run published-language"
 A_TIE = 1.05  # measured rates closer than this give no verdict
 
@@ -114,7 +119,7 @@ def scores_text(outcomes: list[Outcome]) -> str:
     for kind, title in (("decode", "Decoding"), ("prefill", "Prefill")):
         groups[title] = [each for each in outcomes if each.case.kind == kind]
         groups[f"{title}, offloaded"] = [each for each in groups[title] if each.case.is_offloaded]
-    groups["Device memory"] = [each for each in outcomes if each.case.kind == "peak_mib"]
+    groups["Peak VRAM"] = [each for each in outcomes if each.case.kind == "peak_mib"]
     rows = [
         [
             title,
@@ -147,51 +152,53 @@ def peers_text(outcomes: list[Outcome]) -> str:
     return table(["Estimator", "Figures", "Its median error", "offsim's"], rows)
 
 
-def constants_text(fitted: Costs, folds: dict[str, Costs]) -> str:
+def constants_csv(fitted: Costs, folds: dict[str, Costs]) -> str:
     rows = []
     for name, constant in CONSTANTS.items():
         values = [constant.cost(fold[name]) for fold in folds.values()]
-        spread = f"{min(values):.3g} to {max(values):.3g}"
-        rows.append([constant.title, f"{constant.cost(fitted[name]):.3g}", spread, f"{constant.prior:g}"])
-    return table(["Constant", "Fitted to all", "With one left out", "Before fitting"], rows)
+        figures = (constant.cost(fitted[name]), min(values), max(values), constant.prior)
+        rows.append([constant.title, *(f"{each:.3g}" for each in figures)])
+    return csv_text(FIT_COLUMNS, rows)
+
+
+def rows_csv(outcomes: list[Outcome]) -> str:
+    def row(each: Outcome) -> list[str]:
+        case = each.case
+        names = [case.facts["title"], case.facts["name"], case.kind, str(case.prompt)]
+        error = "" if case.kind == "fits" else f"{each.error:.2f}"
+        return [*names, f"{case.measured:g}", f"{each.predicted:.4g}", error]
+
+    header = ["study", "row", "figure", "prompt_tokens", "measured", "predicted", "error"]
+    return csv_text(header, map(row, outcomes))
 
 
 def studies_text(outcomes: list[Outcome]) -> str:
     def errors(study: Json, kind: str) -> str:
-        found = sorted(
+        return error_range(
             each.error for each in outcomes if (each.case.facts["id"], each.case.kind) == (study["id"], kind)
         )
-        return " to ".join(dict.fromkeys(map(percent, found[:1] + found[-1:])))
 
-    rows = (
-        [f"[{study['title']}]({study['source']})", *(errors(study, kind) for kind in (*RATES, "peak_mib"))]
-        for study in published()["study"]
-    )
-    return table(["Study", "Decoding", "Prefill", "Memory"], rows)
+    rows = [(study, [errors(study, kind) for kind in (*RATES, "peak_mib")]) for study in published()["study"]]
+    return studies_table(["Decoding", "Prefill", "VRAM"], rows, published()["causes"])
 
 
 def main() -> int:
-    parser = parser_of(COMMAND, __doc__)
-    parser.add_argument("--rows", action="store_true", help="print every figure beside its prediction")
-    options = parser.parse_args()
-
+    options = parser_of(COMMAND, __doc__).parse_args()
     cases = all_cases()
     predictions = predict(cases, stored_predictions(STORE), refits=options.fit, is_quick=options.check)
     fitted = fit_without(None, cases, predictions)
     folds = {name: fit_without(name, cases, predictions) for name in {case.computer for case in cases}}
     outcomes = outcomes_of(cases, predictions, folds)
-    for each in outcomes if options.rows else ():
-        print(f"{each.case.key}: {each.case.measured:g} measured, {each.predicted:.4g} predicted")
     print(scores_text(outcomes), end="")
 
-    parts = [
-        scores_text(outcomes),
-        peers_text(outcomes),
-        studies_text(outcomes),
-        constants_text(fitted, folds),
-    ]
-    files = {PAGE: with_section(PAGE, "\n".join(parts)), STORE: store_text(predictions)}
-    problems = drift_problems("workloads/language/cpu_figures.cpp", fitted, shipped_costs(), PAGE, COMMAND)
+    parts = [scores_text(outcomes), peers_text(outcomes), studies_text(outcomes)]
+    files = {
+        PAGE: with_section(COMMAND, "\n".join(parts)),
+        ROWS: rows_csv(outcomes),
+        FIT: constants_csv(fitted, folds),
+        STORE: store_text(predictions),
+    }
+    problems = drift_problems("workloads/language/cpu_figures.cpp", fitted, shipped_costs(), FIT, COMMAND)
     return write_or_check(files, problems, COMMAND, checks=options.check)
 
 

@@ -1,17 +1,18 @@
-"""The tables of docs/studies.md, from each row's prediction with its study left out of the fit."""
+"""The tables on diffusion models, from each row's prediction with its study left out of the fit."""
 
 import itertools
-import re
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from published_files import FIT_COLUMNS, csv_text, error_range, studies_table, table
 from published_fit import PRIORS, Costs
 from published_runs import Json, Row, published
 
 CLEARLY_APART = 1.25  # measured times this far apart should be predicted in their order
+FIGURES = {"time_s": "Time", "peak_gib": "VRAM", "ram_gib": "RAM"}
 COST_NAMES = {
-    "python": "Python's time, against the server of `tests/data/h200`",
+    "python": "Python's time, against the server of tests/data/h200",
     "staging": "The driver's staging of a pageable copy, GB/s",
     "faults": "Faulting in fresh pages, GB/s",
     "copy": "Copying into pinned memory, GB/s",
@@ -43,17 +44,12 @@ class Outcome:
         return bool(self.row.facts.get("fits", True))
 
 
+def public(outcomes: list[Outcome]) -> list[Outcome]:
+    return [each for each in outcomes if not each.row.study.get("own")]
+
+
 def having(key: str, outcomes: Iterable[Outcome]) -> list[Outcome]:
     return [each for each in outcomes if key in each.row.facts]
-
-
-def percent(error: float) -> str:
-    return f"{error:+.0%}" if round(error, 2) else "0%"
-
-
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [header, ["---"] + ["--:"] * (len(header) - 1), *rows]
-    return "".join("| " + " | ".join(cells) + " |\n" for cells in lines)
 
 
 def errors_text(outcomes: list[Outcome], own: list[Outcome]) -> str:
@@ -62,14 +58,10 @@ def errors_text(outcomes: list[Outcome], own: list[Outcome]) -> str:
     kinds = [
         ("Time, all", "time_s", outcomes),
         ("Time, offloaded", "time_s", offloaded),
-        (
-            "Time, offloaded, on GeForce cards",
-            "time_s",
-            on_desktops,
-        ),
+        ("Time, offloaded, on GeForce cards", "time_s", on_desktops),
         ("Time, resident", "time_s", [each for each in outcomes if not each.row.is_offloaded]),
-        ("Device peak", "peak_gib", outcomes),
-        ("RAM", "ram_gib", outcomes),
+        ("Peak VRAM", "peak_gib", outcomes),
+        ("Peak RAM", "ram_gib", outcomes),
         ("Time of this project's H100 and H200 runs", "time_s", own),
     ]
     rows = []
@@ -89,7 +81,7 @@ def ranges_text(timed: list[Outcome]) -> str:
     offloaded = [each for each in timed if each.row.is_offloaded]
     rows = []
     for name, chosen in (
-        ("Weights wait in pinned memory", [each for each in offloaded if each.shipped["pinned"]]),
+        ("In pinned memory", [each for each in offloaded if each.shipped["pinned"]]),
         ("In pageable memory or on disk", [each for each in offloaded if not each.shipped["pinned"]]),
         ("Resident", [each for each in timed if not each.row.is_offloaded]),
         ("All", timed),
@@ -98,7 +90,7 @@ def ranges_text(timed: list[Outcome]) -> str:
         inside = sum(each.is_in_range for each in chosen)
         share = f"{inside} of {len(chosen)} ({inside / len(chosen):.0%})"
         rows.append([name, share, f"{statistics.median(widths):.2f}", f"{max(widths):.2f}"])
-    return table(["`range_s`", "Holds the measurement", "Median of high over low", "Widest"], rows)
+    return table(["Weights", "Time within `range_s`", "Median width (slow / fast)", "Widest"], rows)
 
 
 def verdicts_text(outcomes: list[Outcome]) -> str:
@@ -108,83 +100,57 @@ def verdicts_text(outcomes: list[Outcome]) -> str:
         if slower.row.study is faster.row.study and slower.row.time_s > CLEARLY_APART * faster.row.time_s
     ]
     verdicts = {
-        "Runs that lacked memory, said not to fit": [not e.shipped["fits"] for e in outcomes if not e.ran],
-        "Runs that completed, said to fit": [each.shipped["fits"] for each in outcomes if each.ran],
-        f"Pairs of a study's times more than {CLEARLY_APART - 1:.0%} apart, in their order": in_order,
+        "A run that lacked memory does not fit": [not e.shipped["fits"] for e in outcomes if not e.ran],
+        "A run that completed fits": [each.shipped["fits"] for each in outcomes if each.ran],
+        f"Which of two runs is faster, if they are over {CLEARLY_APART - 1:.0%} apart": in_order,
     }
     return table(["Verdict", "Right"], ([name, f"{sum(v)} of {len(v)}"] for name, v in verdicts.items()))
 
 
-def costs_text(fitted: dict[str, Costs], folds: dict[str, list[Costs]]) -> str:
-    def cell(host: str, name: str) -> str:
+def costs_csv(fitted: dict[str, Costs], folds: dict[str, list[Costs]]) -> str:
+    def row(host: str, name: str) -> list[str]:
         def shown(costs: Costs) -> float:
             return costs[name] if name == "python" else 1 / costs[name]
 
         spread = sorted(map(shown, folds[host]))
-        return f"{shown(fitted[host]):.2g} ({spread[0]:.2g} to {spread[-1]:.2g}; {shown(PRIORS[host]):.2g})"
+        figures = (shown(fitted[host]), spread[0], spread[-1], shown(PRIORS[host]))
+        return [host, COST_NAMES[name], *(f"{each:.2g}" for each in figures)]
 
-    header = ["Fitted to all (with one left out; before fitting)", *(host.capitalize() for host in fitted)]
-    return table(
-        header, ([text, *(cell(host, name) for host in fitted)] for name, text in COST_NAMES.items())
-    )
+    return csv_text(["host", *FIT_COLUMNS], (row(host, name) for host in fitted for name in COST_NAMES))
 
 
-def row_cells(each: Outcome, columns: list[str]) -> list[str]:
+def row_cells(each: Outcome) -> list[str]:
     facts = each.row.facts
-    cells = [facts["name"]]
-    for key in columns:
-        if key not in facts:
-            cells += [""] * (3 if key == "time_s" else 2)
-        elif key == "time_s":
-            low, high = each.row.interval
-            reach = f"{each.range_s[0]:.3g} to {each.range_s[1]:.3g}" + ("" if each.is_in_range else " †")
-            cells += [f"{low:.4g}" if low == high else f"{low} to {high}", percent(each.error(key)), reach]
+    cells = [each.row.study["title"], facts["name"]]
+    for key in FIGURES:
+        if key in facts:
+            measured = each.row.time_s if key == "time_s" else facts[key]
+            error = each.error(key)
+            cells += [f"{measured:.4g}", f"{measured * (1 + error):.3g}", f"{error:.2f}"]
         else:
-            cells += [f"{facts[key]:.2f}", percent(each.error(key))]
-    verdict = "yes" if each.shipped["fits"] else "no"
-    return [*cells, verdict + ("" if each.shipped["fits"] == each.ran else " †")]
+            cells += [""] * 3
+    cells += [f"{end:.3g}" if "time_s" in facts else "" for end in each.range_s]
+    return [*cells, str(each.ran), str(each.shipped["fits"])]
 
 
-def study_text(study: Json, outcomes: list[Outcome]) -> str:
-    titles = {
-        "time_s": ["Time, s", "Error", "Range, s"],
-        "peak_gib": ["Device, GiB", "Error"],
-        "ram_gib": ["RAM, GiB", "Error"],
-    }
-    columns = [key for key in titles if having(key, outcomes)]
-    header = ["Row", *itertools.chain.from_iterable(titles[key] for key in columns), "`fits`"]
-    return (
-        f"### {study['title']}\n\n{study['about']} [Source]({study['source']}).\n\n"
-        f"`{' '.join(study['workload'])}`\n\n"
-        + table(header, (row_cells(each, columns) for each in outcomes))
-    )
+def rows_csv(outcomes: list[Outcome]) -> str:
+    figures = (f"{part}_{key}" for key in FIGURES for part in ("measured", "predicted", "error_of"))
+    header = ["study", "row", *figures, "low_s", "high_s", "ran", "predicted_to_fit"]
+    return csv_text(header, map(row_cells, public(outcomes)))
 
 
-def causes_text(studies: list[Json]) -> str:
-    def link(study: Json) -> str:
-        anchor = re.sub(r"[^\w -]", "", study["title"].lower()).replace(" ", "-")
-        return f"[{study['title']}](#{anchor})"
+def studies_text(outcomes: list[Outcome]) -> str:
+    def errors(group: list[Outcome]) -> list[str]:
+        return [error_range(each.error(key) for each in having(key, group)) for key in FIGURES]
 
-    rows = (
-        f"| {text} | {', '.join(link(each) for each in studies if name in each.get('causes', ()))} |\n"
-        for name, text in published()["causes"].items()
-    )
-    return "| Likely cause | Studies |\n| --- | --- |\n" + "".join(rows)
+    groups = [
+        list(group) for _, group in itertools.groupby(public(outcomes), lambda each: each.row.study["id"])
+    ]
+    rows = [(group[0].row.study, errors(group)) for group in groups]
+    return studies_table(list(FIGURES.values()), rows, published()["causes"])
 
 
 def scores_text(outcomes: list[Outcome]) -> str:
     own = [each for each in outcomes if each.row.study.get("own")]
-    public = [each for each in outcomes if not each.row.study.get("own")]
-    return "\n".join([errors_text(public, own), ranges_text(having("time_s", public)), verdicts_text(public)])
-
-
-def page_text(outcomes: list[Outcome], fitted: dict[str, Costs], folds: dict[str, list[Costs]]) -> str:
-    public = (each for each in outcomes if not each.row.study.get("own"))
-    groups = [list(group) for _, group in itertools.groupby(public, lambda each: each.row.study["id"])]
-    sections = {
-        "Scores": scores_text(outcomes),
-        "Fitted costs": costs_text(fitted, folds),
-        "Causes of error": causes_text([group[0].row.study for group in groups]),
-        "Studies": "\n".join(study_text(group[0].row.study, group) for group in groups),
-    }
-    return "\n".join(f"## {title}\n\n{text}" for title, text in sections.items())
+    others = public(outcomes)
+    return "\n".join([errors_text(others, own), ranges_text(having("time_s", others)), verdicts_text(others)])

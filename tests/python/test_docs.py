@@ -14,7 +14,7 @@ import pytest
 from command_line import BINARY, ROOT, run
 from manual_pages import PAGES, Block, anchors_of, blocks_of, links_of, prose_of
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 PROGRAM = BINARY.resolve()  # before a test changes the working folder
 RUN_LANGUAGES = {"sh", "python"}
@@ -103,6 +103,7 @@ def options_of(command):
 @each_page
 def test_a_page_works_as_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # as for a script in that folder
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     reader = Reader(tmp_path, capsys)
     for block in blocks_of(page):
@@ -148,8 +149,7 @@ def test_files_that_a_page_names_exist(page):
 
 def test_the_readme_lists_every_page_and_the_manual_every_command():
     readme, *pages = PAGES
-    listed = re.findall(r"^\| \[[^]]+\]\(docs/([\w-]+\.md)\)", readme.read_text(), re.MULTILINE)
-    assert sorted(listed) == [page.name for page in pages]
+    assert set(pages) <= {ROOT / link for link in links_of(readme)}
 
     commands = re.findall(r"^  ([a-z]+)  ", run("--help").stdout, re.MULTILINE)
     assert "simulate" in commands
@@ -160,11 +160,11 @@ def test_the_readme_lists_every_page_and_the_manual_every_command():
 
 def test_the_readme_repeats_the_errors_that_were_measured():
     rows = re.findall(r"\| ([\d.]+%) \| ([\d.]+%) \|$", PAGES[0].read_text(), re.MULTILINE)
-    accuracy = " ".join((ROOT / "docs/accuracy.md").read_text().split())
-    studies = (ROOT / "docs/studies.md").read_text() + (ROOT / "docs/language-accuracy.md").read_text()
+    accuracy = " ".join((ROOT / "docs/appendix/accuracy.md").read_text().split())
+    studies = (ROOT / "docs/appendix/published.md").read_text()
     assert rows
     for median, worst in rows:
-        is_measured = re.search(rf" {median}(, worst| and the worst) {worst}", accuracy)
+        is_measured = re.search(rf" {median}, worst {worst}", accuracy)
         assert is_measured or re.search(rf"\| {median} (\| \d+% )?\| {worst} \|", studies), (median, worst)
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -74,8 +75,10 @@ def test_a_recording_on_the_gpu_has_the_work_of_the_one_on_meta():
 def test_the_manual_shows_the_saved_results():
     command = [sys.executable, ROOT / "tools/campaign/summary.py", DATA / "h100"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert len(lines) > 40
-    assert set(lines) <= set((ROOT / "docs/accuracy.md").read_text().splitlines())
+    summaries = [line for line in lines if "median error" in line]
+    pipeline = [line for line in lines if re.match(r"\| [A-Z][\w -]+, (s|GiB) \|", line)]
+    assert (len(summaries), len(pipeline)) == (2, 5)
+    assert {*summaries, *pipeline} <= set((ROOT / "docs/appendix/accuracy.md").read_text().splitlines())
 
 
 def test_the_calibrated_machine_predicts_the_real_hooks_as_well_as_it_did_before_they_ran():

@@ -23,12 +23,12 @@ def tool(monkeypatch):
 def test_the_manual_is_current_and_the_presets_have_the_fitted_costs():
     done = subprocess.run([sys.executable, TOOL, "--check"], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stdout in (ROOT / "docs/studies.md").read_text()
+    assert done.stdout in (ROOT / "docs/appendix/published.md").read_text()
     lines = (line.strip("| ").split(" | ") for line in done.stdout.splitlines())
     medians = {cells[0]: int(cells[3].rstrip("%")) for cells in lines if cells[-1].endswith("%")}
     assert medians["Time, all"] <= 25
-    assert medians["Device peak"] <= 5
-    assert medians["RAM"] <= 20
+    assert medians["Peak VRAM"] <= 5
+    assert medians["Peak RAM"] <= 20
 
 
 @pytest.mark.skipif(not REFERENCE.is_file(), reason=f"{REFERENCE} is absent")
@@ -66,6 +66,17 @@ def test_a_study_has_no_part_in_the_costs_that_predict_it(tool):
     prior = tool("published_fit").PRIORS["desktop"]
     assert published.fit_without("slow", "desktop", rows, predictions) == prior
     assert published.fit_without(None, "desktop", rows, predictions)["python"] > 1.2 * prior["python"]
+
+
+def test_a_cause_is_stated_once_and_must_belong_to_a_study(tool):
+    table = tool("published_files").studies_table
+    rows = [({"title": title, "source": "url", "causes": ["link"]}, ["+5%"]) for title in "AB"]
+    text = table(["Time"], rows, {"link": "It was narrow."})
+    assert text.count("| +5% | link |") == 2
+    assert text.count("It was narrow.") == 1
+    for causes in {}, {"link": "It was narrow.", "power": "It was low."}:
+        with pytest.raises(SystemExit, match="needs both a text and a study"):
+            table(["Time"], rows, causes)
 
 
 def test_a_row_cannot_have_a_rate_of_its_own(tool):

@@ -24,12 +24,12 @@ def tool(monkeypatch):
 def test_the_manual_is_current_and_the_presets_have_the_fitted_constants():
     done = subprocess.run([sys.executable, TOOL, "--check"], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    page = (ROOT / "docs/language-accuracy.md").read_text()
+    page = (ROOT / "docs/appendix/published.md").read_text().partition("## Language models")[2]
     assert done.stdout in page
     rows = {cells[0]: cells[1:] for line in page.splitlines() if (cells := line.strip("| ").split(" | "))}
     assert int(rows["Decoding"][1].rstrip("%")) <= 12
     assert int(rows["Prefill"][1].rstrip("%")) <= 25
-    assert int(rows["Device memory"][2].rstrip("%")) <= 5
+    assert int(rows["Peak VRAM"][2].rstrip("%")) <= 5
     right, of = rows["Whether a cache of experts wins"][0].split(" of ")
     assert int(of) - int(right) <= 1  # the near tie that the page names
     peers = [cells for name, cells in rows.items() if name.startswith(("`quantprobe`", "`llmfit`")) and cells]

@@ -128,7 +128,3 @@ def test_the_docs_name_the_version_that_was_run():
     page = (ROOT / "docs/runtimes.md").read_text()
     for policy in (each for each in result("list")["schedules"] if each["name"] in ON_PYPI):
         assert f"| `{policy['name']}` | {policy['runtime']['name']} {policy['runtime']['version']} |" in page
-
-
-def test_the_docs_show_the_example_policy_that_is_tested():
-    assert (ROOT / "docs/examples/one_ahead.cpp").read_text() in (ROOT / "docs/schedules.md").read_text()

@@ -1,4 +1,4 @@
-"""Turns result files into the Markdown tables of docs/accuracy.md.
+"""Turns result files into the Markdown tables, for docs/appendix/accuracy.md.
 
 With no FOLDER, it rewrites that page's tables of the results in tests/data/verified.
 """
@@ -16,7 +16,7 @@ from typing import Any
 Json = dict[str, Any]
 GIB = 1 << 30
 ROOT = Path(__file__).resolve().parents[2]
-VERIFIED, PAGE = ROOT / "tests/data/verified", ROOT / "docs/accuracy.md"
+VERIFIED, PAGE = ROOT / "tests/data/verified", ROOT / "docs/appendix/accuracy.md"
 SECTION = re.compile(r"(?<=<!-- verified -->\n).*?(?=<!-- end of verified -->)", re.DOTALL)
 
 
