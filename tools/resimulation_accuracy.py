@@ -1,4 +1,4 @@
-"""Prints the table of docs/accuracy.md: how well `simulate --schedule as-recorded` rebuilds each trace.
+"""Prints how well `simulate --schedule as-recorded` rebuilds each trace, for docs/appendix/accuracy.md.
 
 Usage: resimulation_accuracy.py OFFSIM TRACE...
 """

@@ -1,1 +1,1 @@
-"""Offload policies written in Python. docs/python-policies.md is the guide."""
+"""Offload policies written in Python. docs/policies.md describes them."""
