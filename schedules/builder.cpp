@@ -5,7 +5,6 @@
 #include "offsim/schedules/loading.hpp"
 
 namespace offsim {
-namespace {
 
 Buffer buffer_for(const Workload& workload, std::span<const TensorId> tensors, Place place) {
   Buffer buffer{.name = workload.tensors[tensors.front()].name,
@@ -15,8 +14,6 @@ Buffer buffer_for(const Workload& workload, std::span<const TensorId> tensors, P
   for (const TensorId tensor : tensors) buffer.bytes += workload.tensors[tensor].bytes;
   return buffer;
 }
-
-}  // namespace
 
 struct Builder::OwnedBlock : Block {
   OwnedBlock(Builder& owner, Block block) : Block(block), builder(owner) {
@@ -44,6 +41,8 @@ StreamId Builder::stream(const std::string& name) {
 }
 
 StreamId Builder::cpu_stream() { return program_.cpu_stream = stream("CPU"); }
+
+StreamId Builder::reader_stream() { return program_.reader_stream = stream("reader"); }
 
 SlicesId Builder::slices(Slices range) {
   SlicesId& id = slices_[range];

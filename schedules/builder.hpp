@@ -25,6 +25,9 @@ using Storage = std::shared_ptr<const Block>;
 inline bool on_device(const Storage& storage) { return storage && storage->place == Place::Device; }
 inline BufferId buffer_of(const Storage& storage) { return storage ? storage->buffer : BufferId(); }
 
+// A buffer that holds the tensors, and is named after them.
+Buffer buffer_for(const Workload& workload, std::span<const TensorId> tensors, Place place);
+
 // All that decides a pass's operations, besides the pass itself. Equal states mean a cycle.
 using State = std::vector<std::int64_t>;
 
@@ -40,6 +43,7 @@ class Builder {
 
   StreamId stream(const std::string& name);  // the same name gives the same stream
   StreamId cpu_stream();
+  StreamId reader_stream();
   EventId new_event();
   SlicesId slices(Slices range);       // equal ones get the same id
   KernelId add_kernel(Kernel kernel);  // one that the workload lacks

@@ -40,7 +40,7 @@ Counts count_body(const Program& program, const Body& body, Table<EventId, Strea
     return buffer.place == Place::Device && !buffer.tensors.empty() ? buffer.bytes : Bytes();
   };
   const auto count_wait = [&](StreamId stream) {
-    if (stream.valid() && stream == program.cpu_stream) return;
+    if (stream.valid() && (stream == program.cpu_stream || stream == program.reader_stream)) return;
     ++(stream == kComputeStream ? counts.compute_waits : counts.copy_waits);
   };
   const Overloaded count{[&](const op::Allocate& allocate) {

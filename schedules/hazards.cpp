@@ -15,7 +15,7 @@ namespace offsim {
 namespace {
 
 constexpr std::size_t kLongestCycle = 1024;  // passes; a longer cycle is checked in full
-constexpr std::string_view kOutsideItsMemory = "from outside the device memory that was set aside for it";
+constexpr std::string_view kOutsideItsMemory = "from outside the memory that was set aside for it";
 
 // What a hazard is about: a tensor, else state or a handover, else an activation.
 struct Subject {
@@ -134,7 +134,7 @@ class Checker {
     BufferState& state = buffers_[free.buffer];
     const Buffer& buffer = program_.buffers[free.buffer];
     const bool was_alive = std::exchange(state.alive, false);
-    if (buffer.place != Place::Device) return check_host_free(state);
+    if (!is_pooled(buffer)) return check_host_free(state);
     if (buffer.anywhere) {
       if (was_alive) view_pools_[buffer.inside].taken -= buffer.bytes;
     } else if (buffer.inside.valid() && buffer.bytes > Bytes(0)) {
@@ -177,20 +177,45 @@ class Checker {
   }
 
   void apply(const op::HostCopy& copy) {
+    if (copy.stream.valid()) {
+      order_on_reader(copy);
+    } else {
+      order_on_host(copy);
+    }
     const BufferState& from = buffers_[copy.from];
     BufferState& to = buffers_[copy.to];
     const std::vector<TensorId>& source = program_.buffers[copy.from].tensors;
     const std::vector<TensorId>& target = program_.buffers[copy.to].tensors;
     const bool fills_all = from.alive && from.complete && source.size() >= target.size();
-    for (const TensorId tensor : source.size() < target.size() ? source : target) {
-      if (!order_.precedes_host(from.written)) report_unwaited({tensor}, from.written, "the host");
+    for (const TensorId tensor : copied_tensors(copy)) {
       if (!fills_all && from.holds(tensor)) to.filled.insert(tensor);
     }
     if (fills_all || to.filled.size() == target.size()) {
       to.complete = true;
       to.filled.clear();
     }
-    for (const Access& access : to.accesses) {
+  }
+
+  [[nodiscard]] const std::vector<TensorId>& copied_tensors(const op::HostCopy& copy) const {
+    const std::vector<TensorId>& source = program_.buffers[copy.from].tensors;
+    const std::vector<TensorId>& target = program_.buffers[copy.to].tensors;
+    return source.size() < target.size() ? source : target;
+  }
+
+  void order_on_reader(const op::HostCopy& copy) {
+    const Access access{order_.enqueue(copy.stream), subject_of(copy.to)};
+    check_read(buffers_[copy.from], access);
+    check_write(copy.to, access, "copy");
+    touch(buffers_[copy.from], access);
+    touch(buffers_[copy.to], access);
+    buffers_[copy.to].written = access.moment;
+  }
+
+  void order_on_host(const op::HostCopy& copy) {
+    if (const Moment written = buffers_[copy.from].written; !order_.precedes_host(written)) {
+      for (const TensorId tensor : copied_tensors(copy)) report_unwaited({tensor}, written, "the host");
+    }
+    for (const Access& access : buffers_[copy.to].accesses) {
       if (order_.precedes_host(access.moment) || !is_new(HazardKind::Reuse, access.subject)) continue;
       report(HazardKind::Reuse, access.subject,
              "the host overwrites " + name(access.subject) + " while " + name(access.moment.stream) +
@@ -254,7 +279,7 @@ class Checker {
       if (!state.written_in_ranges || meet(access, write)) check_overwrite(access, writer, stream, false);
     }
     // Its memory may be a freed block's, and so may that of the pool that it lies in.
-    for (BufferId block = id; program_.buffers[block].place == Place::Device;) {
+    for (BufferId block = id; is_pooled(program_.buffers[block]);) {
       const Buffer& buffer = program_.buffers[block];
       Pool& pool = pool_of(buffer, buffers_[block].pool);
       for (std::size_t& next = pool.checked[stream]; next < buffers_[block].freed_before; ++next)
@@ -264,10 +289,15 @@ class Checker {
     }
   }
 
-  // A copy keeps its host buffer alive, and a kernel on the CPU does not.
+  // Whether its memory is handed out again as soon as it is freed.
+  static bool is_pooled(const Buffer& buffer) { return buffer.place == Place::Device || buffer.anywhere; }
+
+  // An upload or a download keeps its host buffer alive. A kernel on the CPU and the reader do not.
   void check_host_free(const BufferState& state) {
     for (const Access& access : state.accesses) {
-      if (access.moment.stream != program_.cpu_stream || order_.precedes_host(access.moment)) continue;
+      const StreamId user = access.moment.stream;
+      if (user != program_.cpu_stream && user != program_.reader_stream) continue;
+      if (order_.precedes_host(access.moment)) continue;
       if (!is_new(HazardKind::Reuse, access.subject)) continue;
       report(HazardKind::Reuse, access.subject,
              "the host frees " + name(access.subject) + " while " + name(access.moment.stream) +

@@ -54,8 +54,8 @@ struct Buffer {
   Place place = Place::Device;
   Bytes bytes;
   std::vector<TensorId> tensors;  // back to back in this order; none in an activation
-  // A view: it lies at `offset` in this other device buffer, which is alive meanwhile, and takes no
-  // memory of its own.
+  // A view: it lies at `offset` in this other buffer, which is alive meanwhile, and takes no memory of its
+  // own. On the host, only a view that lies anywhere in a pinned buffer can be one.
   BufferId inside;
   Bytes offset;
   bool anywhere = false;  // the view takes any free place in `inside`, as from a pool, and has no `offset`
@@ -124,10 +124,12 @@ struct Copy {
   bool operator==(const Copy&) const = default;
 };
 // The host thread copies the tensors that both buffers hold. By their places this is pinning
-// (to pinned memory), a disk read or a disk write.
+// (to pinned memory), a disk read or a disk write. With a stream, which must be Program::reader_stream, the
+// host only queues it there.
 struct HostCopy {
   BufferId from;
   BufferId to;
+  StreamId stream;
   bool operator==(const HostCopy&) const = default;
 };
 
@@ -258,6 +260,7 @@ struct Program {
   std::vector<Kernel> kernels;  // its own, whose ids follow the workload's
   bool native = false;          // the host's code is C++; see as_native
   bool in_pytorch = false;      // it is native, but lives in a PyTorch process and has that one's memory
+  StreamId reader_stream;       // a thread that does its host copies, in order; none where there are none
 };
 
 inline const Kernel& kernel_of(const Workload& workload, const Program& program, KernelId id) {

@@ -47,7 +47,7 @@ Json operations_json(const Body& body) {
         return Json::array({"copy", it.from.index, it.to.index, it.stream.index, it.blocking});
       },
       [](const op::HostCopy& it) {
-        return Json::array({"host_copy", it.from.index, it.to.index});
+        return Json::array({it.stream.valid() ? "read" : "host_copy", it.from.index, it.to.index});
       },
       [&](const op::Launch& it) {
         Json launch = Json::array({it.stream == kComputeStream ? "launch" : "launch_on_cpu"});
@@ -116,6 +116,7 @@ void add_lowered_program(Json& json, const Workload& workload, const Program& pr
   }
   for (const Slices& range : program.slices) json["slices"].push_back({range.first, range.count, range.of});
   if (program.cpu_stream.valid()) json["cpu_stream"] = program.cpu_stream.index;
+  if (program.reader_stream.valid()) json["reader_stream"] = program.reader_stream.index;
   for (const Body& body : program.bodies) json["bodies"].push_back(operations_json(body));
   for (std::size_t index = 0; index < workload.stages.size(); ++index) {
     const Stage& stage = workload.stages[index];

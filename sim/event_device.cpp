@@ -110,12 +110,13 @@ void EventDevice::skip(Nanoseconds span) {
 EventDevice::Engine& EventDevice::engine_for(Work work) {
   if (work == Work::Kernel) return engines_[0];
   if (work == Work::CpuKernel) return engines_[3];
+  if (work == Work::RamRead || work == Work::DiskRead) return engines_[4];
   return engines_[work == Work::Upload || one_copy_engine_ ? 1 : 2];
 }
 
 Nanoseconds EventDevice::next_event() const {
-  const Nanoseconds first = std::min(std::min(engines_[0].until, engines_[1].until),
-                                     std::min(engines_[2].until, engines_[3].until));
+  const Nanoseconds first = std::min(
+      {engines_[0].until, engines_[1].until, engines_[2].until, engines_[3].until, engines_[4].until});
   return timed_ends_.empty() ? first : std::min(first, timed_ends_.top());
 }
 

@@ -106,7 +106,7 @@ class EventDevice {
 
   Table<StreamId, Stream> streams_;
   RamBandwidth ram_;
-  std::array<Engine, 4> engines_;                                                          // by Work
+  std::array<Engine, 5> engines_;                                                          // by Work
   std::priority_queue<Nanoseconds, std::vector<Nanoseconds>, std::greater<>> timed_ends_;  // still to come
   bool keeps_ends_;  // which takes memory for every item
   bool one_copy_engine_;

@@ -92,15 +92,17 @@ void HostMemory<Device>::copy(const op::HostCopy& copy) {
   const Buffer& to = program_.buffers[copy.to];
   const Buffer& part = from.bytes < to.bytes ? from : to;
   if (from.place == Place::Disk && to.place != Place::Disk) return read_file(copy, part);
-  page_in(copy.from, from.bytes);
+  if (mapped_.holds(copy.from)) read_mapped(copy.from, from.bytes, copy.stream);
   const Bytes bytes = part.bytes;
   if (to.place == Place::Disk) {
     files_.access(part);
     work(SpanKind::Disk, "write file", seconds_at(machine_.disk_write_rate, bytes.real()), bytes);
-  } else {
-    work(to.place == Place::Pageable ? SpanKind::HostWork : SpanKind::Pin, "copy in host memory",
-         seconds_at(machine_.host_copy_rate, bytes.real()) + first_touch(copy.to), bytes);
+    return;
   }
+  const double seconds = seconds_at(machine_.host_copy_rate, bytes.real()) + first_touch(copy.to);
+  if (copy.stream.valid()) return work_on_reader(SpanKind::Pin, "copy in host memory", seconds, bytes, 2);
+  work(to.place == Place::Pageable ? SpanKind::HostWork : SpanKind::Pin, "copy in host memory", seconds,
+       bytes);
 }
 
 // safetensors maps a file, so cached pages are only faulted in, unless they must go to pinned memory.
@@ -111,10 +113,18 @@ void HostMemory<Device>::read_file(const op::HostCopy& copy, const Buffer& part)
     mapped_.read(copy.from, program_.buffers[copy.from].bytes);
     note_level();
   }
+  const Bytes cached = part.bytes - missed;
+  if (copy.stream.valid()) {
+    work_on_reader(SpanKind::Disk, "read file", seconds_at(machine_.disk_read_rate, missed.real()), missed,
+                   1);
+    work_on_reader(SpanKind::Pin, "read cached file", seconds_at(machine_.host_copy_rate, cached.real()),
+                   cached, 2);
+    return;
+  }
   const bool is_view = program_.buffers[copy.to].place == Place::Pageable;
   if (missed > Bytes(0))
     work(SpanKind::Disk, "read file", seconds_at(machine_.disk_read_rate, missed.real()), missed);
-  if (const Bytes cached = part.bytes - missed; cached > Bytes(0)) {
+  if (cached > Bytes(0)) {
     work(is_view ? SpanKind::HostWork : SpanKind::Pin, "read cached file",
          seconds_at(is_view ? machine_.map_rate : machine_.host_copy_rate, cached.real()), cached);
   }
@@ -126,7 +136,7 @@ void HostMemory<Device>::page_in_on_cpu(const Read& read) {
 }
 
 template <class Device>
-void HostMemory<Device>::read_mapped(BufferId id, Bytes bytes, StreamId after) {
+void HostMemory<Device>::read_mapped(BufferId id, Bytes bytes, StreamId stream) {
   const Buffer& buffer = program_.buffers[id];
   if (bytes * kLeastShareThatCounts < buffer.bytes) return;
   const Bytes fresh = mapped_.read(id, bytes);
@@ -134,14 +144,18 @@ void HostMemory<Device>::read_mapped(BufferId id, Bytes bytes, StreamId after) {
   const Bytes missed = files_.access(buffer, bytes);
   const double seconds = missed > Bytes(0) ? seconds_at(machine_.disk_read_rate, missed.real())
                                            : seconds_at(machine_.map_rate, fresh.real());
-  if (after.valid() && seconds > 0) host_.wait(host_.device().end_of(after), "wait for the CPU's kernels");
+  const bool on_reader = stream.valid() && stream == program_.reader_stream;
+  if (stream.valid() && !on_reader && seconds > 0)
+    host_.wait(host_.device().end_of(stream), "wait for the CPU's kernels");
   if (missed > Bytes(0)) {
     // A range stands for all of its tensor.
     if (!in_setup_ && !std::exchange(state_[id].missed, true))
       mapped_reads_ +=
           bytes < buffer.bytes ? Bytes::rounded(missed.real() / bytes.real() * buffer.bytes.real()) : missed;
+    if (on_reader) return work_on_reader(SpanKind::Disk, "read checkpoint", seconds, missed, 1);
     host_.work(SpanKind::Disk, "read checkpoint", from_seconds(seconds), missed);
   } else if (seconds > 0) {
+    if (on_reader) return work_on_reader(SpanKind::Pin, "fault in mapped pages", seconds, fresh, 0);
     host_.work(SpanKind::HostWork, "fault in mapped pages", from_seconds(seconds), fresh);
   }
 }
@@ -187,6 +201,16 @@ void HostMemory<Device>::walk(StateWalk& walk) {
 template <class Device>
 void HostMemory<Device>::work(SpanKind kind, std::string_view name, double seconds, Bytes bytes) {
   host_.work_unlocked(kind, name, from_seconds(seconds), bytes);
+}
+
+// A copy reads and writes each byte, and the disk only writes it. Where there are kernels on the CPU, they
+// are what competes with uploads.
+template <class Device>
+void HostMemory<Device>::work_on_reader(SpanKind kind, std::string_view name, double seconds, Bytes bytes,
+                                        int ram_transfers) {
+  const double ram =
+      program_.cpu_stream.valid() ? 0 : seconds_at(machine_.ram_rate, bytes.real() * ram_transfers);
+  host_.queue_read(program_.reader_stream, kind, name, from_seconds(seconds), from_seconds(ram), bytes);
 }
 
 template <class Device>

@@ -59,9 +59,10 @@ class HostMemory {
   void allocate_pinned(const Buffer& buffer, bool in_stream_order);
   void free_pageable(Bytes bytes);
   void read_file(const op::HostCopy& copy, const Buffer& part);
-  void read_mapped(BufferId id, Bytes bytes, StreamId after);
+  void read_mapped(BufferId id, Bytes bytes, StreamId stream);
   void release_mapped(BufferId id);
   void work(SpanKind kind, std::string_view name, double seconds, Bytes bytes);
+  void work_on_reader(SpanKind kind, std::string_view name, double seconds, Bytes bytes, int ram_transfers);
   void note_level();
 
   const Program& program_;

@@ -33,6 +33,14 @@ class HostThread {
     device_.advance(duration);
   }
 
+  // Queues work for the reader thread. `ram` is what its traffic takes at the RAM's full rate.
+  void queue_read(StreamId reader, SpanKind kind, std::string_view name, Nanoseconds duration,
+                  Nanoseconds ram, Bytes bytes) {
+    if (duration == Nanoseconds(0)) return;
+    device_.run(reader, RamWork{kind == SpanKind::Disk ? Work::DiskRead : Work::RamRead, duration, ram,
+                                tracer_.active() ? tracer_.add_on_reader(kind, name, bytes) : SpanId()});
+  }
+
   void wait(Mark mark, std::string_view reason) {
     const Nanoseconds start = device_.now();
     device_.advance_until(mark);

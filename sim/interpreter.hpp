@@ -33,7 +33,8 @@ class Interpreter {
         quantized_(workload, machine),
         copy_call_cost_(from_seconds(machine.copy_call_cost.value)),
         event_cost_(from_seconds(machine.event_cost.value)),
-        reads_host_memory_(program.cpu_stream.valid() || reads_over_link(program)) {
+        reads_host_memory_(program.cpu_stream.valid() || reads_over_link(program)),
+        shares_ram_(reads_host_memory_ || program.reader_stream.valid()) {
     const Nanoseconds launch = from_seconds(machine.launch_cost.value);
     const std::size_t kernels = workload.kernels.size() + program.kernels.size();
     kernel_costs_.reserve(kernels);
@@ -137,7 +138,7 @@ class Interpreter {
     host_.call(cost.call);
     wait_for_room(copy.stream);
     const SpanId span = tracer_.active() ? tracer_.add(copy, {called, device_.now()}) : SpanId();
-    if (reads_host_memory_ && cost.upload) {
+    if (shares_ram_ && cost.upload) {
       device_.run(copy.stream, RamWork{Work::Upload, cost.time, ram_time(cost.bytes), span});
     } else {
       device_.run(copy.stream, cost.upload ? Work::Upload : Work::Download, cost.time, span);
@@ -150,7 +151,10 @@ class Interpreter {
       host_.wait_unlocked({.mark = done, .reason = "pageable copy"});
     }
   }
-  void operator()(const op::HostCopy& copy) { host_memory_.copy(copy); }
+  void operator()(const op::HostCopy& copy) {
+    if (copy.stream.valid()) host_.call(event_cost_);  // to put it in a queue
+    host_memory_.copy(copy);
+  }
 
   [[gnu::always_inline]] void operator()(const op::Launch& launch) {
     if (launch.stream != kComputeStream) return launch_on_cpu(launch);
@@ -179,7 +183,7 @@ class Interpreter {
   }
   void operator()(const op::StreamWait& wait) {
     host_.call(event_cost_);
-    wait_for_room(wait.stream);
+    if (wait.stream != program_.reader_stream) wait_for_room(wait.stream);
     device_.hold(wait.stream, events_[wait.event]);
     if (tracer_.active()) tracer_.note(wait);
   }
@@ -317,6 +321,7 @@ class Interpreter {
   Nanoseconds copy_call_cost_;
   Nanoseconds event_cost_;
   bool reads_host_memory_;  // some kernel does
+  bool shares_ram_;         // uploads have to, with those kernels or with the reader
   bool out_of_memory_ = false;
 };
 

@@ -6,9 +6,13 @@
 namespace offsim {
 namespace {
 
-// By kind of work. What they leave of the total is host overhead.
+// What they leave of the total is host overhead.
 constexpr std::array kSplitParts{&TimeSplit::compute,     &TimeSplit::exposed_upload, &TimeSplit::copy_back,
                                  &TimeSplit::cpu_compute, &TimeSplit::pinning,        &TimeSplit::disk};
+
+constexpr std::array kPartOfKind{
+    &TimeSplit::compute, &TimeSplit::exposed_upload, &TimeSplit::copy_back, &TimeSplit::cpu_compute,
+    &TimeSplit::pinning, &TimeSplit::disk,           &TimeSplit::pinning,   &TimeSplit::disk};
 
 // No range in the list may start later than this one.
 void merge_into(std::vector<TimeRange>& ranges, TimeRange range) {
@@ -106,8 +110,10 @@ void TimeAccounts::count_until(Nanoseconds time) {
   // Most passes lack the later kinds, and are counted faster without them.
   if (!busy_[kPinning].empty() || !busy_[kDisk].empty()) {
     count_kinds_until<kKinds>(time);
-  } else if (!busy_[kCpu].empty()) {
+  } else if (!busy_[kRamRead].empty() || !busy_[kDiskRead].empty()) {
     count_kinds_until<kPinning>(time);
+  } else if (!busy_[kCpu].empty()) {
+    count_kinds_until<kRamRead>(time);
   } else {
     count_kinds_until<kCpu>(time);
   }
@@ -125,18 +131,18 @@ void TimeAccounts::count_kinds_until(Nanoseconds time) {
   // Unrolled, the loops over the kinds keep their state in registers.
   for (;;) {
     Nanoseconds start = time;
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (const TimeRange* range : next) start = std::min(start, range->start);
     if (start == time) break;
     Nanoseconds end = time;
     std::array<bool, kKinds> running{};
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (std::size_t kind = 0; kind < Kinds; ++kind) {
       running[kind] = next[kind]->start == start;
       end = std::min(end, running[kind] ? next[kind]->end : next[kind]->start);
     }
     count(end - start, running);
-#pragma GCC unroll 6
+#pragma GCC unroll 8
     for (std::size_t kind = 0; kind < Kinds; ++kind) {
       if (!running[kind]) continue;
       next[kind]->start = end;
@@ -151,10 +157,10 @@ void TimeAccounts::count_kinds_until(Nanoseconds time) {
 }
 
 inline void TimeAccounts::count(Nanoseconds span, const std::array<bool, kKinds>& running) {
-#pragma GCC unroll 6
+#pragma GCC unroll 8
   for (const std::size_t kind : kPrecedence) {
     if (!running[kind]) continue;
-    totals_.split.*kSplitParts[kind] += span;
+    totals_.split.*kPartOfKind[kind] += span;
     break;
   }
   const auto runs = [&](Work work) { return running[static_cast<std::size_t>(work)]; };

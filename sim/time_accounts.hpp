@@ -48,13 +48,16 @@ class TimeAccounts {
   void close(Nanoseconds now, Timing& timing);
 
  private:
-  // The kinds of Work, and then pinning and the disk.
+  // The kinds of Work, and then the host thread's own pinning and disk.
   static constexpr std::size_t kCpu = static_cast<std::size_t>(Work::CpuKernel);
-  static constexpr std::size_t kPinning = 4;
-  static constexpr std::size_t kDisk = 5;
-  static constexpr std::size_t kKinds = 6;
+  static constexpr std::size_t kRamRead = static_cast<std::size_t>(Work::RamRead);
+  static constexpr std::size_t kDiskRead = static_cast<std::size_t>(Work::DiskRead);
+  static constexpr std::size_t kPinning = 6;
+  static constexpr std::size_t kDisk = 7;
+  static constexpr std::size_t kKinds = 8;
   // An instant counts towards the first of these that is going on.
-  static constexpr std::array<std::size_t, kKinds> kPrecedence{0, kCpu, 1, 2, kPinning, kDisk};
+  static constexpr std::array<std::size_t, kKinds> kPrecedence{0,        kCpu,     1,         2,
+                                                               kRamRead, kPinning, kDiskRead, kDisk};
 
   struct Totals {
     TimeSplit split;

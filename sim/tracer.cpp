@@ -23,9 +23,12 @@ void Tracer::start(Timeline& timeline, const Machine& machine, Nanoseconds origi
     threads_.push_back(builder_.add_track(TrackKind::Host, name));
   }
   for (const StreamId stream : program_.streams.ids()) {
-    streams_.add({stream == program_.cpu_stream
-                      ? builder_.add_track(TrackKind::Engine, "CPU")
-                      : builder_.add_track(TrackKind::Stream, program_.streams[stream])});
+    if (stream == program_.cpu_stream) {
+      streams_.add({builder_.add_track(TrackKind::Engine, "CPU")});
+    } else {
+      const TrackKind kind = stream == program_.reader_stream ? TrackKind::Host : TrackKind::Stream;
+      streams_.add({builder_.add_track(kind, program_.streams[stream])});
+    }
   }
   if (reads_over_link(program_)) link_reads_ = builder_.add_track(TrackKind::Stream, "reads over the link");
   events_.resize(program_.event_count);
@@ -70,6 +73,11 @@ std::string Tracer::name_of_kernel(KernelId kernel) const {
 
 SpanId Tracer::add_on_cpu(const op::Launch& launch) {
   return builder_.add({{streams_[launch.stream].track, SpanKind::CpuKernel}, name_of_kernel(launch.kernel)});
+}
+
+SpanId Tracer::add_on_reader(SpanKind kind, std::string_view name, Bytes bytes) {
+  return builder_.add(
+      {{.track = streams_[program_.reader_stream].track, .kind = kind, .bytes = bytes}, name});
 }
 
 SpanId Tracer::add_over_link(const op::Launch& launch, const Body& body, SpanId kernel) {

@@ -46,6 +46,7 @@ class Tracer {
   // A span is added when its work is issued, and placed once the device knows its times.
   SpanId add(const op::Launch& launch, const Body& body, Call call);
   SpanId add_on_cpu(const op::Launch& launch);
+  SpanId add_on_reader(SpanKind kind, std::string_view name, Bytes bytes);
   // The bytes that the kernel reads in place, as an upload beside it.
   SpanId add_over_link(const op::Launch& launch, const Body& body, SpanId kernel);
   SpanId add(const op::Copy& copy, Call call);

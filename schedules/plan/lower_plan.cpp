@@ -1,12 +1,16 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <map>
 #include <memory>
 #include <tuple>
 
+#include "offsim/core/error.hpp"
 #include "offsim/schedules/loading.hpp"
 #include "offsim/schedules/lower.hpp"
 #include "offsim/schedules/plan/component_layout.hpp"
+#include "offsim/schedules/plan/read_ahead.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/varying.hpp"
 
@@ -55,7 +59,8 @@ struct Track {
   std::string name;
   ComponentLayout layout;
   Ring ring;
-  std::vector<Storage> packed;  // each group in RAM; null on disk
+  std::vector<Storage> packed;                 // each group in RAM; null on disk
+  std::vector<std::vector<BufferId>> sources;  // of each group: that, or its tensors' files
   std::vector<KeptState> kept;
   std::map<std::int32_t, const Slot*> kept_slots;
   std::map<std::tuple<std::int32_t, std::int32_t, Bytes>, Slot> slots;
@@ -67,6 +72,11 @@ struct Track {
 struct Turn {
   Track* track = nullptr;  // null: nothing follows, or it may not start yet
   const PassUses* pass = nullptr;
+};
+
+struct Upcoming {
+  Track* track = nullptr;
+  const Use* use = nullptr;  // null: no more are known
 };
 
 class Runner {
@@ -95,6 +105,7 @@ class Runner {
     }
     upload_residents();
     for (Track& track : tracks_) pack(track);
+    set_up_staging();
     if (workload_.stages.size() == 1) open(tracks_[workload_.stages.front().component]);
   }
 
@@ -125,10 +136,14 @@ class Runner {
     while (due < uses.size() && uses[due].need == marker) ++due;
     for (std::size_t index = needed_; index < std::min(due, issued_); ++index)
       abandon_if_skipped(uses[index]);
+    for (std::size_t index = needed_; index < std::min(due, read_); ++index) {
+      if (uses[index].forecast == Forecast::Skipped) reader_->give_up(name_of(*now_.track, uses[index]));
+    }
     if (marker == 0 || released || due > needed_) issue(due);
     for (bool hooked = false; needed_ < due; ++needed_) hand_over(uses[needed_], hooked);
     if (marker_ < now_.pass->markers) return;
     issued_ -= uses.size();
+    if (reader_) read_ -= uses.size();
     if (last_pass_) end_stage();
   }
 
@@ -149,6 +164,8 @@ class Runner {
 
   void describe(State& state) const {
     state.insert(state.end(), {static_cast<std::int64_t>(issued_), must_wait_, has_guessed_, staging_turn_});
+    state.push_back(static_cast<std::int64_t>(read_));
+    if (reader_) reader_->describe(state);
     for (const Track& track : tracks_) {
       state.push_back(track.open);
       for (const KeptState kept : track.kept) state.push_back(static_cast<std::int64_t>(kept));
@@ -157,10 +174,7 @@ class Runner {
 
  private:
   Storage declare(const std::vector<TensorId>& tensors, BufferId arena, Bytes offset) {
-    Buffer buffer{.name = workload_.tensors[tensors.front()].name,
-                  .bytes = bytes_of(workload_, tensors),
-                  .tensors = tensors};
-    if (tensors.size() > 1) buffer.name += " and " + std::to_string(tensors.size() - 1) + " more";
+    Buffer buffer = buffer_for(workload_, tensors, Place::Device);
     buffer.inside = arena;
     if (arena.valid()) buffer.offset = offset;
     return std::make_shared<const Block>(Block{builder_.declare(std::move(buffer))});
@@ -198,23 +212,45 @@ class Runner {
       track.activations =
           builder_.declare({.name = "room for the activations of " + track.name, .bytes = bytes});
     for (const WeightGroup& group : track.layout.groups) {
-      if (group.home != Home::Pinned && plan_.staging && !staged_[0].valid()) {
-        for (EventId& event : staged_) builder_.emit(op::RecordEvent{event = builder_.new_event(), copy_});
-      }
       Storage& packed = track.packed.emplace_back();
       if (group.home != Home::Disk) {
         packed = builder_.allocate(group.tensors,
                                    group.home == Home::Pinned ? Place::PinnedPacked : Place::Pageable);
       }
+      std::vector<BufferId>& sources = track.sources.emplace_back();
+      if (packed) sources.push_back(packed->buffer);
       for (const TensorId tensor : group.tensors) {
         const Storage& loaded = weights_.variable(tensor)->data;
         if (packed) {
           builder_.emit(op::HostCopy{loaded->buffer, packed->buffer});
         } else {
           files_[tensor] = loaded;
+          sources.push_back(loaded->buffer);
         }
         point({tensor}, nullptr);
       }
+    }
+  }
+
+  void set_up_staging() {
+    Bytes least;
+    bool is_needed = false;
+    for (const Track& track : tracks_) {
+      for (const WeightGroup& group : track.layout.groups) {
+        if (group.home == Home::Pinned) continue;
+        is_needed = plan_.staging;
+        least = std::max(least, bytes_of(workload_, group.tensors));
+      }
+    }
+    if (!is_needed) return;
+    if (plan_.read_ahead == Bytes(0)) {
+      for (EventId& event : staged_) builder_.emit(op::RecordEvent{event = builder_.new_event(), copy_});
+    } else if (plan_.read_ahead >= least) {
+      reader_.emplace(builder_, plan_.read_ahead);
+    } else {
+      throw InputError(fmt::format(
+          "read_ahead is {} bytes, too small for the largest group that is not pinned; {} bytes work",
+          plan_.read_ahead.count(), least.count()));
     }
   }
 
@@ -257,20 +293,49 @@ class Runner {
 
   // Uploads go in the order of need, on into the next pass. The first `due` uses are needed by now.
   void issue(std::size_t due) {
-    const std::size_t in_this_pass = now_.pass->uses.size();
     for (;; ++issued_) {
-      const bool later = issued_ >= in_this_pass;
-      const Turn& turn = later ? next_ : now_;
-      const std::size_t index = later ? issued_ - in_this_pass : issued_;
-      if (turn.track == nullptr || index == turn.pass->uses.size()) return;
-      Track& track = *turn.track;
-      const Use& use = turn.pass->uses[index];
+      if (reader_) read_ahead(due);
+      const Upcoming next = upcoming(issued_);
+      if (next.use == nullptr) return;
+      Track& track = *next.track;
+      const Use& use = *next.use;
       if (use.kept && track.kept[use.group] != KeptState::Away) continue;
       if (use.forecast == Forecast::Skipped && issued_ < due) continue;
       if (use.forecast == Forecast::Unforeseen && issued_ >= due) return;
       if (track.plan->depth && issued_ >= due + static_cast<std::size_t>(*track.plan->depth)) return;
       if (!use.kept && !track.ring.has_room(use)) return;
       upload(track, use);
+    }
+  }
+
+  // Counts the uses of this pass, then those of the next.
+  [[nodiscard]] Upcoming upcoming(std::size_t position) const {
+    const bool later = position >= now_.pass->uses.size();
+    const Turn& turn = later ? next_ : now_;
+    const std::size_t index = later ? position - now_.pass->uses.size() : position;
+    if (turn.track == nullptr || index == turn.pass->uses.size()) return {};
+    return {turn.track, &turn.pass->uses[index]};
+  }
+
+  [[nodiscard]] bool is_read_ahead(const Track& track, const Use& use) const {
+    return reader_ && track.layout.groups[use.group].home != Home::Pinned;
+  }
+
+  [[nodiscard]] ReadAhead::Name name_of(const Track& track, const Use& use) const {
+    return {ComponentId(&track - tracks_.data()), use.group, use.occurrence};
+  }
+
+  // Reads go in the order of the uploads, as far ahead of them as the ring allows.
+  void read_ahead(std::size_t due) {
+    for (;; ++read_) {
+      const auto [track, use] = upcoming(read_);
+      if (use == nullptr) return;
+      if (!is_read_ahead(*track, *use)) continue;
+      if (use->kept && track->kept[use->group] != KeptState::Away) continue;
+      if (use->forecast == Forecast::Skipped && read_ < due) continue;
+      if (use->forecast == Forecast::Unforeseen && read_ >= due) return;
+      const ReadAhead::Name name = name_of(*track, *use);
+      if (!reader_->read(name, track->layout.groups[use->group].tensors, track->sources[use->group])) return;
     }
   }
 
@@ -289,6 +354,7 @@ class Runner {
     }
 
     const WeightGroup& group = track.layout.groups[use.group];
+    if (is_read_ahead(track, use)) return copy(reader_->take(name_of(track, use), copy_, slot.arrived), slot);
     const bool staged = group.home != Home::Pinned && plan_.staging;
     if (staged) builder_.emit(op::HostWaitEvent{staged_[staging_turn_]});  // so two blocks are enough
     Storage source = track.packed[use.group];
@@ -297,11 +363,15 @@ class Runner {
     } else if (staged) {
       source = builder_.pin(source);
     }
-    builder_.emit(op::Allocate{slot.memory->buffer, copy_});
-    builder_.emit(op::Copy{source->buffer, slot.memory->buffer, copy_, false});
-    builder_.emit(op::RecordEvent{slot.arrived, copy_});
+    copy(source->buffer, slot);
     if (staged)
       builder_.emit(op::RecordEvent{staged_[std::exchange(staging_turn_, 1 - staging_turn_)], copy_});
+  }
+
+  void copy(BufferId source, const Slot& slot) {
+    builder_.emit(op::Allocate{slot.memory->buffer, copy_});
+    builder_.emit(op::Copy{source, slot.memory->buffer, copy_, false});
+    builder_.emit(op::RecordEvent{slot.arrived, copy_});
   }
 
   void abandon_if_skipped(const Use& use) {
@@ -324,6 +394,7 @@ class Runner {
     if (!std::exchange(hooked, true)) builder_.work({.hooks = 1});
     const Slot& slot = slot_of(track, use);
     point(track.layout.groups[use.group].tensors, slot.memory);
+    if (is_read_ahead(track, use)) reader_->wait_for(name_of(track, use));
     builder_.emit(op::StreamWait{kComputeStream, slot.arrived});
   }
 
@@ -354,6 +425,7 @@ class Runner {
   Table<ComponentId, Track> tracks_;
   std::array<EventId, 2> staged_;  // the last two uploads from staging blocks
   std::int64_t staging_turn_ = 0;
+  std::optional<ReadAhead> reader_;
 
   Markers markers_{workload_};
   const Stage* stage_ = nullptr;
@@ -363,6 +435,7 @@ class Runner {
   std::int32_t marker_ = 0;
   std::size_t needed_ = 0;  // uses of this pass
   std::size_t issued_ = 0;  // uses of this pass, then of the next
+  std::size_t read_ = 0;    // likewise; 0 without a reader
   std::vector<const Use*> in_use_;
   bool has_guessed_ = false;  // an upload of this stage was for a module that the pass then skipped
   bool must_wait_ = true;     // memory was given back since the copy stream last waited for compute

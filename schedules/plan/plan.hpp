@@ -50,9 +50,12 @@ struct Plan {
   // It is lowered for offsim.apply, which itself notices where a model leaves the recorded path. Not in
   // files.
   bool is_for_hooks = false;
+  // With `staging`, the size of one pinned ring that a reader thread fills with those weights, in the order
+  // of need. With none, the host thread stages them itself, through two blocks of PyTorch's pinned cache.
+  Bytes read_ahead;
 };
 
-// The program's `schedule` is "plan". Throws InputError if a buffer is too small for its groups.
+// The program's `schedule` is "plan". Throws InputError if a buffer or the ring is too small for its groups.
 Program lower_plan(const Workload& workload, const Plan& plan);
 
 bool groups_fit_buffer(const Workload& workload, ComponentId component, const ComponentPlan& plan,
@@ -61,5 +64,8 @@ bool groups_fit_buffer(const Workload& workload, ComponentId component, const Co
 // The smallest buffer with which the component's groups can run.
 Bytes least_buffer(const Workload& workload, ComponentId component, const std::vector<WeightGroup>& groups,
                    bool arena);
+
+// The smallest ring: the largest group that is neither resident nor pinned.
+Bytes least_read_ahead(const Workload& workload, const Plan& plan);
 
 }  // namespace offsim

@@ -152,7 +152,7 @@ Plan parse_plan(const Workload& workload, std::string_view json, std::string_vie
   const JsonValue root = file.root();
   std::vector<std::string> keys = planning::component_keys();
   keys.insert(keys.end(), {"components", "format", "version", "made_for", "policy", "arena", "mapped",
-                           "staging", "placement", "workload"});
+                           "staging", "read_ahead", "placement", "workload"});
   root.allow_keys(keys);
   const std::map<ComponentId, JsonValue> parts = planning::parts_of(workload, root);
   for (const auto& [component, part] : parts) planning::check_fingerprint(workload, component, part);
@@ -162,17 +162,22 @@ Plan parse_plan(const Workload& workload, std::string_view json, std::string_vie
     plan.policy = policy->text();
     if (trim(plan.policy).empty() || Schedule(plan.policy).is_plan())
       throw policy->error("must be a policy, such as prefetch:depth=2");
-    planning::refuse_decisions_beside("policy", root, {"placement"}, parts);
+    planning::refuse_decisions_beside("policy", root, {"placement", "read_ahead"}, parts);
     return plan;
   }
   if (const auto placement = root.find("placement")) {
-    planning::refuse_decisions_beside("placement", root, {"arena", "mapped", "staging"}, parts);
+    planning::refuse_decisions_beside("placement", root, {"arena", "mapped", "staging", "read_ahead"}, parts);
     plan.placed = planning::read_placed_plan(workload, *placement);
     return plan;
   }
   if (const auto arena = root.find("arena")) plan.arena = arena->boolean();
   if (const auto mapped = root.find("mapped")) plan.mapped = mapped->boolean();
   if (const auto staging = root.find("staging")) plan.staging = staging->boolean();
+  if (const auto ring = root.find("read_ahead")) {
+    plan.read_ahead = planning::size_in(*ring);
+    if (!plan.staging && plan.read_ahead > Bytes(0))
+      throw ring->error(R"(contradicts "staging": false; keep one of them)");
+  }
   for (const ComponentId id : workload.components.ids()) {
     const auto part = parts.contains(id) ? std::optional(parts.at(id)) : std::nullopt;
     plan.components.add(planning::read_component_plan(workload, id, part, plan.arena));

@@ -120,6 +120,7 @@ std::string plan_to_json(const Workload& workload, const Plan& plan, std::string
     add("arena", plan.arena);
     if (plan.mapped) add("mapped", true);
     if (!plan.staging) add("staging", false);
+    if (plan.staging && plan.read_ahead > Bytes(0)) add("read_ahead", plan.read_ahead.count());
   } else {
     add("policy", plan.policy);
   }

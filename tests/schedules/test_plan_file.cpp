@@ -43,6 +43,8 @@ Plan random_plan(const Workload& workload, std::uint32_t seed) {
     if (random() % 4 == 0) own.activations = kMiB * 4;
     if (random() % 3 == 0) own.depth = random() % 3;
   }
+  if (plan.staging)
+    plan.read_ahead = least_read_ahead(workload, plan) * static_cast<std::int64_t>(random() % 4);
   return plan;
 }
 
@@ -90,6 +92,7 @@ TEST_CASE("a mistake in a plan is named") {
   CHECK_THROWS_WITH(load(R"("resident": ["blocks"], "pass_resident": ["blocks.1"])"), Says("overlaps"));
   CHECK_THROWS_WITH(load(R"("buffer": 9999)"), Says("10000 bytes work"));
   CHECK_THROWS_WITH(load(R"("policy": "resident", "depth": 1)"), Says("contradicts"));
+  CHECK_THROWS_WITH(load(R"("staging": false, "read_ahead": "1MB")"), Says("contradicts"));
   CHECK_THROWS_WITH(load(R"("policy": "plan.json")"), Says("must be a policy"));
   CHECK_THROWS_WITH(lower(workload, R"({"format": "offsim-plan", "version": 2})"), Says("version"));
   CHECK_THROWS_WITH(lower(workload, "../missing.json"), Says("../missing.json"));

@@ -45,6 +45,24 @@ class RandomProgram {
     machine.cpu_kernel_latency.value = 1e-9 * below(2) * below(8);
   }
 
+  // Mixes copies by a reader thread, and waits in both directions, into the main thread's operations.
+  void add_reader() {
+    const StreamId reader = program.reader_stream = program.streams.add("reader");
+    machine.ram_rate.value = 1e15 * (1 + below(6));
+    machine.host_copy_rate.value = 1e15 / (1 + below(2));
+    for (Body& body : program.bodies) {
+      for (int count = below(8); count > 0; --count) {
+        const BufferId host(3 * below(kWeights) + 1);
+        const EventId event(below(kEvents));
+        const std::array<Op, 4> choices{op::HostCopy{BufferId(host.index + 1), host, reader},
+                                        op::HostCopy{BufferId(3 * below(kWeights) + 1), host, reader},
+                                        op::RecordEvent{event, reader}, op::StreamWait{reader, event}};
+        const int position = below(body.ops.size() + 1);
+        body.ops.insert(body.ops.begin() + position, choices[below(choices.size())]);
+      }
+    }
+  }
+
   Workload workload;
   Program program;
   Machine machine;

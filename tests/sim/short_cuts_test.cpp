@@ -95,6 +95,22 @@ TEST_CASE("both devices give one timeline for a random program with threads, sig
   CHECK(kPrograms - direct > kPrograms / 20);
 }
 
+TEST_CASE("no short cut changes any result of a random program with a reader") {
+  constexpr std::uint32_t kPrograms = 600;
+  std::uint32_t with_skips = 0;
+  for (std::uint32_t seed = 0; seed < kPrograms; ++seed) {
+    INFO("seed " << seed);
+    RandomProgram random(seed, RandomProgram::Shape::Repeating, seed % 4 == 0);
+    random.add_reader();
+    with_skips += check_short_cuts(random.workload, random.program, random.machine);
+    if (seed % 5 != 0) continue;
+    Timeline timeline;
+    const Timing timing = run_engine(random.workload, random.program, random.machine, &timeline);
+    CHECK(timing.split == split_by_counting(timeline, timing.total));
+  }
+  CHECK(with_skips > kPrograms / 3);
+}
+
 TEST_CASE("no short cut changes any result of a policy on a random workload") {
   const std::uint32_t seed = GENERATE(range(0U, 12U));
   Workload workload = random_workload(seed);

@@ -133,7 +133,7 @@ class Program:
     def _action(self, op: Action) -> Action | None:
         """Weights keep their place on the host, so nothing is copied back or moved there."""
         name = op[0]
-        if name == "host_copy" or (
+        if name in ("host_copy", "read") or (
             name in ("allocate", "free", "record_stream") and not self._is_device(op[1])
         ):
             return None
