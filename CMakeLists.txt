@@ -6,7 +6,13 @@ option(OFFSIM_PYTHON_MODULE "Build the extension module of the Python package" O
 option(OFFSIM_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(OFFSIM_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 option(OFFSIM_SANITIZE_FULLY "Keep the sanitizers' checks that are slow to compile" OFF)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 12 CACHE STRING "Sources compiled together; 0 for a whole folder")
+# Batches twice as large take about 30% less time in all, and longer after an edit.
+if(OFFSIM_SANITIZE)
+  set(batch_size 24)
+else()
+  set(batch_size 12)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE ${batch_size} CACHE STRING "Sources compiled together; 0 for a whole folder")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
