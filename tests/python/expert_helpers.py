@@ -49,8 +49,8 @@ def routing_file(path, *steps, prompt=()):
 
 
 def milliseconds(result):
-    return [round(each["time_s"] * 1000, 6) for each in result.to_dict()["passes"]]
+    return [round(each["time_s"] * 1000, 6) for each in result["passes"]]
 
 
 def megabytes(result, field="h2d_bytes"):
-    return [each[field] / MB for each in result.to_dict()["passes"]]
+    return [each[field] / MB for each in result["passes"]]

@@ -2,6 +2,7 @@
 
 import csv
 
+import layer_tables
 from command_line import run
 
 # Each layer uploads in 10 ms and computes for 3 ms.
@@ -25,9 +26,7 @@ HOSTILE = [
 
 
 def write_table(path, names=LAYERS):
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("name", "bytes", "compute_ms"), *((name, "100MB", 3) for name in names)])
-    return path
+    return layer_tables.write_table(path, [(name, "100MB", 3) for name in names])
 
 
 def succeed(*arguments):

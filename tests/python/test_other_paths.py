@@ -6,6 +6,7 @@ import pytest
 
 import offsim
 from command_line import run
+from layer_tables import write_table
 
 STREAMED = "use_stream=true,num_blocks_per_group=1"
 SCHEDULES = [
@@ -24,24 +25,23 @@ SCHEDULES = [
 ]
 
 
-def write_table(path, names):
-    path.write_text("name,bytes,compute_ms\n" + "".join(f"{name},10MB,1\n" for name in names))
-    return path
+def equal_layers(path, names):
+    return write_table(path, [(name, "10MB", 1) for name in names])
 
 
 @pytest.fixture
 def blocks(tmp_path):
-    return write_table(tmp_path / "blocks.csv", [f"blocks.{index}" for index in range(6)])
+    return equal_layers(tmp_path / "blocks.csv", [f"blocks.{index}" for index in range(6)])
 
 
 def write_experts(path, count):
     parts = ["attention", *(f"experts.{index}" for index in range(count))]
-    return write_table(path, [f"layers.{layer}.{part}" for layer in range(4) for part in parts])
+    return equal_layers(path, [f"layers.{layer}.{part}" for layer in range(4) for part in parts])
 
 
 def write_expert_blocks(path, count):
     """The runtimes take these experts for the model's blocks, and many count on each being called."""
-    return write_table(path, ["router", *(f"experts.{index}" for index in range(count))])
+    return equal_layers(path, ["router", *(f"experts.{index}" for index in range(count))])
 
 
 def unsafe_rows(table, **options):

@@ -14,6 +14,7 @@ import pytest
 
 import offsim
 from command_line import BINARY, ROOT, result, run
+from layer_tables import write_table
 
 EXAMPLES = ROOT / "docs/examples"
 IDEAL = {"gpu": "ideal", "link": "1GB/s"}  # a block of the table takes 10 ms to copy, and 3 ms to run
@@ -31,11 +32,6 @@ class Ahead(offsim.Policy):
 
     def leave(self, unit):
         self.drop(unit)
-
-
-def write_table(path, rows):
-    path.write_text("name,bytes,compute_ms\n" + "".join(f"{name},{size},{ms}\n" for name, size, ms in rows))
-    return path
 
 
 def test_one_ahead_hides_all_but_the_last_kernel(table):

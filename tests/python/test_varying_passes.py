@@ -7,15 +7,11 @@ import statistics
 import pytest
 
 from command_line import result, run
+from expert_helpers import MB, megabytes, milliseconds
+from layer_tables import write_table
 
-MB = 10**6
 IDEAL = ("--gpu", "ideal", "--link", "1GB/s")  # 10 MB take 10 ms
 STREAMED = "diffusers:offload_type=block_level,num_blocks_per_group=1,use_stream=true"
-
-
-def write_table(path, rows):
-    path.write_text("name,bytes,compute_ms\n" + "".join(f"{name},{size},{ms}\n" for name, size, ms in rows))
-    return path
 
 
 @pytest.fixture
@@ -73,14 +69,6 @@ def decoder(tmp_path):
 
 def simulate(workload, schedule, steps, *options):
     return result("simulate", workload, *IDEAL, "--schedule", schedule, "--steps", steps, *options)
-
-
-def milliseconds(prediction):
-    return [round(each["time_s"] * 1000, 6) for each in prediction["passes"]]
-
-
-def megabytes(prediction):
-    return [each["h2d_bytes"] / MB for each in prediction["passes"]]
 
 
 @pytest.mark.parametrize(
