@@ -31,7 +31,8 @@ struct Builder::OwnedBlock : Block {
 
 Builder::Builder(const Workload& workload) : workload_(workload), first_buffers_(workload.tensors.size()) {
   program_.streams.add("compute");
-  program_.buffers.reserve(3 * workload.tensors.size());  // pageable, pinned and on the device
+  // Pageable, pinned and on the device, and room for the activations.
+  program_.buffers.reserve(4 * workload.tensors.size());
 }
 
 StreamId Builder::stream(const std::string& name) {
@@ -84,7 +85,8 @@ void Builder::launch(KernelId kernel, std::span<const Read> reads, StreamId stre
 }
 
 BufferId Builder::declare(Buffer buffer) {
-  uses_.emplace_back();
+  uses_.push_back({.place = buffer.place,
+                   .sole_tensor = buffer.tensors.size() == 1 ? buffer.tensors.front() : TensorId()});
   return program_.buffers.add(std::move(buffer));
 }
 
@@ -97,8 +99,10 @@ BufferId Builder::activation(std::int32_t slot, Bytes bytes) {
 Storage Builder::acquire(std::span<const TensorId> tensors, Place place) {
   const TensorId first = tensors.front();
   const auto serves = [&](BufferId id) {
-    const Buffer& known = program_.buffers[id];
-    return !uses_[id].alive && known.place == place && std::ranges::equal(known.tensors, tensors);
+    const BufferUse& use = uses_[id];
+    if (use.alive || use.place != place) return false;
+    return tensors.size() == 1 ? use.sole_tensor.valid()
+                               : std::ranges::equal(program_.buffers[id].tensors, tensors);
   };
   BufferId previous;
   BufferId buffer = first_buffers_[first];
@@ -107,7 +111,8 @@ Storage Builder::acquire(std::span<const TensorId> tensors, Place place) {
     buffer = declare(buffer_for(workload_, tensors, place));
     (previous.valid() ? uses_[previous].next : first_buffers_[first]) = buffer;
   }
-  return std::make_shared<OwnedBlock>(*this, Block{buffer, place});
+  return std::allocate_shared<OwnedBlock>(std::pmr::polymorphic_allocator<>(&blocks_), *this,
+                                          Block{buffer, place});
 }
 
 Storage Builder::loaded(TensorId tensor) {
@@ -158,7 +163,9 @@ Storage Builder::allocate(const std::vector<TensorId>& tensors, Place place, Str
 }
 
 Storage Builder::copy(const Storage& source, Place place, StreamId stream, bool blocking) {
-  Storage target = acquire(program_.buffers[source->buffer].tensors, place);
+  const TensorId sole = uses_[source->buffer].sole_tensor;
+  Storage target =
+      sole.valid() ? acquire({&sole, 1}, place) : acquire(program_.buffers[source->buffer].tensors, place);
   emit(op::Allocate{target->buffer, stream});
   emit(op::Copy{source->buffer, target->buffer, stream, blocking});
   return target;
@@ -196,7 +203,7 @@ Body Builder::take_body() {
 }
 
 void Builder::describe(State& state) const {
-  for (const BufferId buffer : uses_.ids()) {
+  for (BufferId buffer(0); buffer.index < std::ssize(uses_); ++buffer.index) {
     if (uses_[buffer].alive) state.push_back(buffer.index);
   }
   state.push_back(-1);

@@ -5,10 +5,12 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "offsim/schedules/program.hpp"
+#include "offsim/schedules/recycled_memory.hpp"
 
 namespace offsim {
 
@@ -90,7 +92,15 @@ class Builder {
   struct OwnedBlock;
   struct BufferUse {
     bool alive = false;
-    BufferId next;  // the next one declared that starts with the same tensor
+    Place place = Place::Device;
+    TensorId sole_tensor;  // none if it holds several
+    BufferId next;         // the next one declared that starts with the same tensor
+  };
+  using Activation = std::pair<std::int32_t, Bytes>;  // its slot and size
+  struct ActivationHash {
+    std::size_t operator()(const Activation& key) const noexcept {
+      return static_cast<std::size_t>(key.second.count()) * 31 + static_cast<std::size_t>(key.first);
+    }
   };
 
   void map_tensors(const Component& component);
@@ -100,10 +110,11 @@ class Builder {
   const Workload& workload_;
   Program program_;
   Body body_;
+  RecycledMemory blocks_;
   std::map<PassId, Pass> replaced_;
   Table<BufferId, BufferUse> uses_;
   Table<TensorId, BufferId> first_buffers_;  // that start with the tensor
-  std::map<std::pair<std::int32_t, Bytes>, BufferId> activations_;
+  std::unordered_map<Activation, BufferId, ActivationHash> activations_;
   std::map<Slices, SlicesId> slices_;
 };
 

@@ -1,7 +1,8 @@
 #include "offsim/schedules/module_tree.hpp"
 
-#include <set>
 #include <utility>
+
+#include "offsim/schedules/id_set.hpp"
 
 namespace offsim {
 
@@ -10,12 +11,12 @@ void walk_modules(const Workload& workload, ModuleId root, const std::function<b
     visit(root);
     return;
   }
-  std::set<ModuleId> seen;
+  IdSet<ModuleId> seen;
   std::vector<ModuleId> pending{root};
   while (!pending.empty()) {
     const ModuleId module = pending.back();
     pending.pop_back();
-    if (!seen.insert(module).second || !visit(module)) continue;
+    if (!seen.insert(module) || !visit(module)) continue;
     const std::vector<ModuleId>& children = workload.modules[module].children;
     pending.insert(pending.end(), children.rbegin(), children.rend());
   }
@@ -33,7 +34,8 @@ std::vector<ModuleId> parents_first(const Workload& workload, ModuleId root) {
 std::vector<ModuleId> children_first(const Workload& workload, ModuleId root) {
   if (workload.modules[root].children.empty()) return {root};
   std::vector<ModuleId> order;
-  std::set<ModuleId> seen{root};
+  IdSet<ModuleId> seen;
+  seen.insert(root);
   std::vector<std::pair<ModuleId, std::size_t>> path{{root, 0}};
   while (!path.empty()) {
     auto& [module, next] = path.back();
@@ -41,7 +43,7 @@ std::vector<ModuleId> children_first(const Workload& workload, ModuleId root) {
     if (next == children.size()) {
       order.push_back(module);
       path.pop_back();
-    } else if (const ModuleId child = children[next++]; seen.insert(child).second) {
+    } else if (const ModuleId child = children[next++]; seen.insert(child)) {
       path.emplace_back(child, 0);
     }
   }
@@ -50,9 +52,9 @@ std::vector<ModuleId> children_first(const Workload& workload, ModuleId root) {
 
 std::vector<ModuleId> distinct_children(const Module& module) {
   std::vector<ModuleId> children;
-  std::set<ModuleId> seen;
+  IdSet<ModuleId> seen;
   for (const ModuleId child : module.children) {
-    if (seen.insert(child).second) children.push_back(child);
+    if (seen.insert(child)) children.push_back(child);
   }
   return children;
 }

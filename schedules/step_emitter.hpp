@@ -1,6 +1,5 @@
 #pragma once
 
-#include <unordered_map>
 #include <vector>
 
 #include "offsim/schedules/policy.hpp"
@@ -29,6 +28,7 @@ class StepEmitter {
     builder_.launch(run.kernel, reads_);
   }
   void operator()(const step::Allocate& allocate) {
+    if (allocate.slot >= std::ssize(slots_)) slots_.resize(allocate.slot + 1);
     builder_.emit(op::Allocate{slots_[allocate.slot] = builder_.activation(allocate.slot, allocate.bytes)});
   }
   void operator()(const step::Free& free) { builder_.emit(op::Free{slots_.at(free.slot)}); }
@@ -43,7 +43,7 @@ class StepEmitter {
   const Weights& weights_;
   const Hooks& hooks_;
   std::vector<ModuleId> running_{ModuleId()};
-  std::unordered_map<std::int32_t, BufferId> slots_;
+  std::vector<BufferId> slots_;
   std::vector<Read> reads_;
 };
 

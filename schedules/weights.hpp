@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <memory_resource>
 #include <span>
 #include <vector>
 
@@ -28,7 +29,9 @@ class Weights {
   explicit Weights(Builder& builder);
 
   // Parallel to Module::tensors.
-  std::span<Variable> own(ModuleId module) { return own_[module]; }
+  std::span<Variable> own(ModuleId module) {
+    return std::span(variables_).subspan(first_own_[module], workload_.modules[module].tensors.size());
+  }
 
   [[nodiscard]] bool is_parameter(const Variable& variable) const;
   // Module.parameters() and Module.buffers().
@@ -40,25 +43,31 @@ class Weights {
   void to_host(ModuleId root, bool blocking = true) { move(root, Place::Pageable, blocking); }
 
   // The object that the tensor's first owner holds.
-  [[nodiscard]] const Variable& variable(TensorId tensor) const;
+  [[nodiscard]] const Variable& variable(TensorId tensor) const {
+    return variables_[first_owner_[tensor].index];
+  }
   // The device buffer that a kernel in `running` reads for the tensor, or none.
   [[nodiscard]] BufferId locate(TensorId tensor, ModuleId running) const;
 
   void describe(State& state) const;
 
  private:
+  using OwnerId = Id<struct OwnerTag>;
   struct Owner {
-    ModuleId module;
-    std::size_t position = 0;
+    ModuleId module;  // none for a tensor that no module owns
+    OwnerId next;     // of the same tensor
   };
 
   [[nodiscard]] std::vector<Variable> gather(ModuleId root, bool want_parameters) const;
   void move(ModuleId root, Place place, bool blocking);
 
   Builder& builder_;
-  Table<ModuleId, std::vector<Variable>> own_;
-  Table<TensorId, std::vector<Owner>> owners_;
-  Table<TensorId, Variable> ownerless_;
+  const Workload& workload_;
+  std::pmr::monotonic_buffer_resource first_objects_;
+  std::vector<Variable> variables_;  // module by module
+  Table<OwnerId, Owner> owners_;     // parallel to those
+  Table<ModuleId, std::size_t> first_own_;
+  Table<TensorId, OwnerId> first_owner_;
 };
 
 }  // namespace offsim

@@ -1,7 +1,6 @@
 #include "offsim/schedules/policies/blocks.hpp"
 
 #include <algorithm>
-#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -26,19 +25,24 @@ class BlockFinder {
       }
     }
     for (const ModuleId id : children_first(workload, root)) {
-      weighted_[id] = !workload.modules[id].tensors.empty() || !weighted_children(id).empty();
+      const Module& module = workload.modules[id];
+      weighted_[id] =
+          !module.tensors.empty() ||
+          std::ranges::any_of(module.children, [&](ModuleId child) -> bool { return weighted_[child]; });
     }
   }
 
   [[nodiscard]] std::vector<BlockList> find() const {
     std::vector<BlockList> lists;
-    std::set<ModuleId> blocks;
+    Table<ModuleId, bool> is_block(called_.size(), false);
     walk_modules(workload_, root_, [&](ModuleId module) {
-      if (blocks.contains(module)) return false;
+      if (is_block[module]) return false;
       if (!is_block_list(module)) return true;
       BlockList list;
       for (const ModuleId member : weighted_children(module)) {
-        if (called_[member] && blocks.insert(member).second) list.push_back(member);
+        if (!called_[member] || is_block[member]) continue;
+        is_block[member] = true;
+        list.push_back(member);
       }
       if (!list.empty()) lists.push_back(std::move(list));
       return true;

@@ -18,11 +18,11 @@ void add_to_unit(const Workload& workload, TensorId tensor, Unit& unit) {
   unit.bytes += workload.tensors[tensor].bytes;
 }
 
-void mark_stray_reads(const Workload& workload, ComponentId component,
-                      const std::vector<std::vector<ModuleId>>& units, Table<TensorId, std::int32_t>& owner) {
+void mark_stray_reads(const Workload& workload, ComponentId component, const std::vector<Unit>& units,
+                      Table<TensorId, std::int32_t>& owner) {
   Table<ModuleId, std::int32_t> unit_of(workload.modules.size(), kInNoUnit);
   for (std::size_t unit = 0; unit < units.size(); ++unit) {
-    for (const ModuleId module : units[unit]) unit_of[module] = static_cast<std::int32_t>(unit);
+    for (const ModuleId module : units[unit].modules) unit_of[module] = static_cast<std::int32_t>(unit);
   }
   std::vector<int> running(units.size());
   const auto count = [&](ModuleId module, int change) {
@@ -41,24 +41,19 @@ void mark_stray_reads(const Workload& workload, ComponentId component,
   }
 }
 
-}  // namespace
-
-Division divide(const Workload& workload, ComponentId component,
-                const std::vector<std::vector<ModuleId>>& units) {
+// The units have their modules already.
+Division with_tensors(const Workload& workload, ComponentId component, Division division) {
   Table<TensorId, std::int32_t> owner(workload.tensors.size(), kInNoUnit);
-  Division division;
-  for (const std::vector<ModuleId>& tops : units) {
-    const auto unit = static_cast<std::int32_t>(division.units.size());
-    division.units.push_back({.modules = tops});
-    for (const ModuleId top : tops) {
-      walk_modules(workload, top, [&](ModuleId module) {
-        for (const TensorId tensor : workload.modules[module].tensors)
-          owner[tensor] = owner[tensor] == kInNoUnit || owner[tensor] == unit ? unit : kStray;
-        return true;
-      });
-    }
+  std::int32_t unit = 0;
+  const std::function<bool(ModuleId)> claim = [&](ModuleId module) {
+    for (const TensorId tensor : workload.modules[module].tensors)
+      owner[tensor] = owner[tensor] == kInNoUnit || owner[tensor] == unit ? unit : kStray;
+    return true;
+  };
+  for (; unit < std::ssize(division.units); ++unit) {
+    for (const ModuleId top : division.units[unit].modules) walk_modules(workload, top, claim);
   }
-  mark_stray_reads(workload, component, units, owner);
+  mark_stray_reads(workload, component, division.units, owner);
   for (const TensorId tensor : workload.components[component].tensors) {
     add_to_unit(workload, tensor, owner[tensor] >= 0 ? division.units[owner[tensor]] : division.rest);
     if (owner[tensor] == kStray && !division.stray.valid()) division.stray = tensor;
@@ -66,18 +61,31 @@ Division divide(const Workload& workload, ComponentId component,
   return division;
 }
 
+}  // namespace
+
+Division divide(const Workload& workload, ComponentId component,
+                const std::vector<std::vector<ModuleId>>& units) {
+  Division division;
+  division.units.reserve(units.size());
+  for (const std::vector<ModuleId>& modules : units) division.units.push_back({.modules = modules});
+  return with_tensors(workload, component, std::move(division));
+}
+
 Division divide(const Workload& workload, ComponentId component, const std::vector<ModuleId>& units) {
-  std::vector<std::vector<ModuleId>> singly;
-  singly.reserve(units.size());
-  for (const ModuleId module : units) singly.push_back({module});
-  return divide(workload, component, singly);
+  Division division;
+  division.units.reserve(units.size());
+  for (const ModuleId module : units) division.units.push_back({.modules = {module}});
+  return with_tensors(workload, component, std::move(division));
 }
 
 Division without(const Workload& workload, Division division, const std::function<bool(TensorId)>& stays) {
   for (Unit& unit : division.units) {
-    unit.bytes = {};
-    for (const TensorId tensor : std::exchange(unit.tensors, {}))
-      add_to_unit(workload, tensor, stays(tensor) ? division.rest : unit);
+    std::erase_if(unit.tensors, [&](TensorId tensor) {
+      if (!stays(tensor)) return false;
+      add_to_unit(workload, tensor, division.rest);
+      unit.bytes -= workload.tensors[tensor].bytes;
+      return true;
+    });
   }
   return division;
 }

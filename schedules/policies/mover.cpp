@@ -34,6 +34,7 @@ Mover::Mover(const Target& target, Division division)
   for (std::size_t index = 0; index <= count(); ++index) {
     const Unit& unit = index == rest() ? division_.rest : division_.units[index];
     for (const ModuleId module : unit.modules) unit_at_[module] = index;
+    pieces(index).reserve(unit.tensors.size());
     for (const TensorId tensor : unit.tensors)
       pieces(index).push_back({{tensor}, std::move(weights_.variable(tensor)->data)});
   }
@@ -92,10 +93,10 @@ void Mover::upload(std::size_t unit, StreamId stream, bool blocking) {
 void Mover::upload_again(std::size_t unit, StreamId stream, bool blocking) {
   units_[unit].present = true;
   for (Piece& piece : pieces(unit)) {
-    const Storage source = piece.host->place == Place::Disk
-                               ? builder_.host_copy(piece.host, piece.tensors, Place::Pinned)
-                               : piece.host;
-    point_at(piece, builder_.upload(source, stream, blocking));
+    const Storage read = piece.host->place == Place::Disk
+                             ? builder_.host_copy(piece.host, piece.tensors, Place::Pinned)
+                             : nullptr;
+    point_at(piece, builder_.upload(read ? read : piece.host, stream, blocking));
   }
 }
 

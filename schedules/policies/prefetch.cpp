@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include <span>
 
 #include "offsim/schedules/policies/blocks.hpp"
 #include "offsim/schedules/policies/division.hpp"
@@ -34,7 +35,8 @@ class Prefetcher {
         flat_(target.options.flag("flat")),
         host_waits_(target.options.text("wait") == "host"),
         shares_device_(builder_.workload().components.size() > 1),
-        computed_(builder_.new_event()) {
+        computed_(builder_.new_event()),
+        pinned_alone_(builder_.workload().tensors.size()) {
     const std::int64_t streams = target.options.count("streams");
     for (std::int64_t index = 1; index <= streams; ++index) {
       streams_.push_back(builder_.stream(streams == 1 ? "copy" : "copy " + std::to_string(index)));
@@ -42,32 +44,36 @@ class Prefetcher {
   }
 
   void set_up() {
-    std::set<TensorId> resident;
-    std::set<std::vector<TensorId>> layouts;
+    std::vector<TensorId> resident;
+    std::vector<std::vector<TensorId>> layouts;
     for (const auto& entry : plans_) {
-      resident.insert(entry.second.resident.begin(), entry.second.resident.end());
+      resident.insert(resident.end(), entry.second.resident.begin(), entry.second.resident.end());
       streams_anything_ |= !entry.second.groups.empty();
       for (const Group& group : entry.second.groups) {
-        for (const std::vector<TensorId>& layout : layouts_of(group)) layouts.insert(layout);
+        for_each_layout(group, [&](Layout layout) { layouts.emplace_back(layout.begin(), layout.end()); });
       }
     }
+    sort_distinct(resident);
     for (const TensorId tensor : resident) {
       if (shares_device_) {
-        layouts.insert({tensor});
+        layouts.push_back({tensor});
       } else {
         assign(tensor, builder_.upload(weights_.variable(tensor)->data, kComputeStream, true));
       }
     }
+    sort_distinct(layouts);
     pin(layouts);
   }
 
   void begin_stage(const Stage& stage) {
     if (!shares_device_) return;
     for (const PassId pass : std::set<PassId>(stage.passes.begin(), stage.passes.end())) {
-      stage_resident_.insert(plans_.at(pass).resident.begin(), plans_.at(pass).resident.end());
+      const std::vector<TensorId>& resident = plans_.at(pass).resident;
+      stage_resident_.insert(stage_resident_.end(), resident.begin(), resident.end());
     }
+    sort_distinct(stage_resident_);
     for (const TensorId tensor : stage_resident_) {
-      assign(tensor, builder_.upload(pinned_.at({tensor}), kComputeStream, false));
+      assign(tensor, builder_.upload(pinned_alone_[tensor], kComputeStream, false));
     }
   }
 
@@ -133,24 +139,29 @@ class Prefetcher {
   }
 
  private:
-  [[nodiscard]] std::vector<std::vector<TensorId>> layouts_of(const Group& group) const {
-    if (flat_) return {group.tensors};
-    std::vector<std::vector<TensorId>> layouts;
-    layouts.reserve(group.tensors.size());
-    for (const TensorId tensor : group.tensors) layouts.push_back({tensor});
-    return layouts;
+  using Layout = std::span<const TensorId>;  // of one buffer
+
+  template <class Visit>
+  void for_each_layout(const Group& group, const Visit& visit) const {
+    if (flat_) return visit(Layout(group.tensors));
+    for (const TensorId& tensor : group.tensors) visit(Layout(&tensor, 1));
   }
 
-  void pin(const std::set<std::vector<TensorId>>& layouts) {
-    std::map<TensorId, int> uses;
+  Storage& pinned(Layout layout) {
+    return layout.size() == 1 ? pinned_alone_[layout.front()]
+                              : pinned_together_[{layout.begin(), layout.end()}];
+  }
+
+  void pin(const std::vector<std::vector<TensorId>>& layouts) {
+    Table<TensorId, int> uses(pinned_alone_.size(), 0);
     for (const std::vector<TensorId>& layout : layouts) {
       for (const TensorId tensor : layout) ++uses[tensor];
     }
-    if (std::any_of(uses.begin(), uses.end(), [](const auto& entry) { return entry.second > 1; })) {
+    if (std::ranges::any_of(uses, [](int count) { return count > 1; })) {
       builder_.note("prefetch with flat pins a weight once for each different group that reads it");
     }
     for (const std::vector<TensorId>& layout : layouts) {
-      const Storage& packed = pinned_[layout] = builder_.allocate(layout, Place::PinnedPacked);
+      const Storage& packed = pinned(layout) = builder_.allocate(layout, Place::PinnedPacked);
       for (const TensorId tensor : layout) {
         builder_.emit(op::HostCopy{weights_.variable(tensor)->data->buffer, packed->buffer});
         if (--uses[tensor] == 0) assign(tensor, nullptr);
@@ -199,9 +210,10 @@ class Prefetcher {
 
       if (!host_waits_) builder_.emit(op::StreamWait{stream, computed_});
       Upload upload{.arrived = idle_event(position), .group = group};
-      for (const std::vector<TensorId>& layout : layouts_of(*group)) {
-        upload.buffers.push_back(builder_.upload(pinned_.at(layout), stream, false));
-      }
+      upload.buffers.reserve(flat_ ? 1 : group->tensors.size());
+      for_each_layout(*group, [&](Layout layout) {
+        upload.buffers.push_back(builder_.upload(pinned(layout), stream, false));
+      });
       builder_.emit(op::RecordEvent{upload.arrived, stream});
       uploads_.push_back(std::move(upload));
     }
@@ -227,8 +239,9 @@ class Prefetcher {
   const EventId computed_;
   std::vector<StreamId> streams_;
   std::vector<std::array<EventId, 2>> events_;
-  std::map<std::vector<TensorId>, Storage> pinned_;
-  std::set<TensorId> stage_resident_;
+  Table<TensorId, Storage> pinned_alone_;
+  std::map<std::vector<TensorId>, Storage> pinned_together_;
+  std::vector<TensorId> stage_resident_;
   bool streams_anything_ = false;
 
   const std::vector<Group>* groups_ = nullptr;

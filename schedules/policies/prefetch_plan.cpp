@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 
 #include "offsim/schedules/module_tree.hpp"
 #include "offsim/schedules/policies/blocks.hpp"
@@ -9,6 +10,8 @@
 
 namespace offsim::prefetch {
 namespace {
+
+using IsBlock = Table<ModuleId, bool>;
 
 struct Call {
   ModuleId block;
@@ -22,14 +25,14 @@ struct PassCalls {
   std::vector<TensorId> other_reads;
 };
 
-PassCalls calls_in(const Pass& pass, const std::set<ModuleId>& blocks) {
+PassCalls calls_in(const Pass& pass, const IsBlock& blocks) {
   PassCalls found;
   std::size_t boundary = 0;
   std::size_t depth = 0;  // inside the running block
   for (const Step& each : pass.steps) {
     if (const auto* enter = std::get_if<step::Enter>(&each)) {
-      if (depth == 0 && blocks.contains(enter->module)) found.calls.push_back({enter->module, boundary});
-      if (depth > 0 || blocks.contains(enter->module)) ++depth;
+      if (depth == 0 && blocks[enter->module]) found.calls.push_back({enter->module, boundary});
+      if (depth > 0 || blocks[enter->module]) ++depth;
       ++boundary;
     } else if (std::holds_alternative<step::Exit>(each)) {
       if (depth == 1) found.calls.back().exit = boundary;
@@ -44,20 +47,25 @@ PassCalls calls_in(const Pass& pass, const std::set<ModuleId>& blocks) {
 }
 
 // A tensor is streamed if a block owns it and only streamed blocks read it.
-Table<TensorId, bool> find_streamed(const Workload& workload, const std::set<ModuleId>& blocks,
+Table<TensorId, bool> find_streamed(const Workload& workload, const IsBlock& blocks,
                                     const std::vector<PassCalls>& passes, std::size_t resident_blocks) {
   Table<TensorId, bool> streamed(workload.tensors.size(), false);
-  for (const ModuleId block : blocks) {
-    for (const ModuleId module : parents_first(workload, block)) {
+  for (const ModuleId block : blocks.ids()) {
+    if (!blocks[block]) continue;
+    walk_modules(workload, block, [&](ModuleId module) {
       for (const TensorId tensor : workload.modules[module].tensors) streamed[tensor] = true;
-    }
+      return true;
+    });
   }
-  std::set<ModuleId> resident;
+  IsBlock resident(blocks.size(), false);
   for (const PassCalls& pass : passes) {
     for (const TensorId tensor : pass.other_reads) streamed[tensor] = false;
     for (const Call& call : pass.calls) {
-      if (resident.size() < resident_blocks) resident.insert(call.block);
-      if (!resident.contains(call.block)) continue;
+      if (!resident[call.block]) {
+        if (resident_blocks == 0) continue;
+        --resident_blocks;
+        resident[call.block] = true;
+      }
       for (const TensorId tensor : call.reads) streamed[tensor] = false;
     }
   }
@@ -66,15 +74,16 @@ Table<TensorId, bool> find_streamed(const Workload& workload, const std::set<Mod
 
 PassPlan plan_pass(const PassCalls& pass, const Table<TensorId, bool>& streamed,
                    std::size_t blocks_per_group) {
-  PassPlan plan{.resident = {pass.other_reads.begin(), pass.other_reads.end()}};
+  PassPlan plan{.resident = pass.other_reads};
   std::set<ModuleId> members;
+  std::vector<TensorId> needed;
   for (const Call& call : pass.calls) {
-    std::vector<TensorId> needed;
+    needed.clear();
     for (const TensorId tensor : call.reads) {
       if (streamed[tensor]) {
         needed.push_back(tensor);
       } else {
-        plan.resident.insert(tensor);
+        plan.resident.push_back(tensor);
       }
     }
     if (needed.empty()) continue;
@@ -87,10 +96,8 @@ PassPlan plan_pass(const PassCalls& pass, const Table<TensorId, bool>& streamed,
     group.last_exit = call.exit;
     group.tensors.insert(group.tensors.end(), needed.begin(), needed.end());
   }
-  for (Group& group : plan.groups) {
-    std::sort(group.tensors.begin(), group.tensors.end());
-    group.tensors.erase(std::unique(group.tensors.begin(), group.tensors.end()), group.tensors.end());
-  }
+  for (Group& group : plan.groups) sort_distinct(group.tensors);
+  sort_distinct(plan.resident);
   return plan;
 }
 
@@ -130,8 +137,8 @@ PassPlan follow_plan(PassPlan plan, const PassCalls& pass, const std::vector<std
 // Where a pass's path is not known beforehand, everything that it may need is prefetched. That is the
 // workload's first pass to hold all of it.
 std::map<PassId, PassPlan> plan_without_foresight(const Workload& workload, const std::vector<PassId>& passes,
-                                                  const std::set<ModuleId>& blocks,
-                                                  std::size_t blocks_per_group, std::size_t resident_blocks) {
+                                                  const IsBlock& blocks, std::size_t blocks_per_group,
+                                                  std::size_t resident_blocks) {
   struct Followed {
     PassCalls calls;
     std::size_t full = 0;
@@ -167,8 +174,8 @@ std::map<PassId, PassPlan> plan_without_foresight(const Workload& workload, cons
 std::map<PassId, PassPlan> plan_passes(const Workload& workload, ComponentId component,
                                        std::size_t blocks_per_group, std::size_t resident_blocks) {
   const std::vector<PassId> passes = passes_of(workload, component);
-  std::set<ModuleId> blocks;
-  for (const BlockList& list : find_block_lists(workload, component)) blocks.insert(list.begin(), list.end());
+  IsBlock blocks(workload.modules.size(), false);
+  for (const ModuleId block : end_to_end(find_block_lists(workload, component))) blocks[block] = true;
   if (is_decided_at_run_time(workload))
     return plan_without_foresight(workload, passes, blocks, blocks_per_group, resident_blocks);
   std::vector<PassCalls> calls;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <map>
-#include <set>
 #include <vector>
 
 #include "offsim/workloads/workload.hpp"
@@ -20,8 +20,14 @@ struct Group {
 
 struct PassPlan {
   std::vector<Group> groups;
-  std::set<TensorId> resident;  // the other tensors that the pass reads
+  std::vector<TensorId> resident;  // the other tensors that the pass reads
 };
+
+template <class Value>
+void sort_distinct(std::vector<Value>& values) {
+  if (!std::ranges::is_sorted(values)) std::ranges::sort(values);
+  values.erase(std::unique(values.begin(), values.end()), values.end());
+}
 
 std::map<PassId, PassPlan> plan_passes(const Workload& workload, ComponentId component,
                                        std::size_t blocks_per_group, std::size_t resident_blocks);
