@@ -1,27 +1,21 @@
 #include "offsim/schedules/hazards.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
+#include <memory_resource>
 #include <set>
 #include <utility>
 
 #include "offsim/schedules/happens_before.hpp"
+#include "offsim/schedules/hazard_log.hpp"
+#include "offsim/schedules/telling_passes.hpp"
 #include "offsim/schedules/traffic.hpp"
 #include "offsim/schedules/visit_op.hpp"
 
 namespace offsim {
 namespace {
 
-constexpr std::size_t kLongestCycle = 1024;  // passes; a longer cycle is checked in full
 constexpr std::string_view kOutsideItsMemory = "from outside the memory that was set aside for it";
-
-// What a hazard is about: a tensor, else state or a handover, else an activation.
-struct Subject {
-  TensorId tensor;
-  BufferId buffer;
-};
 
 struct Access {
   Moment moment;
@@ -37,14 +31,16 @@ struct Pool {
 };
 
 struct BufferState {
+  explicit BufferState(std::pmr::memory_resource* memory) : accesses(memory), recorded(memory) {}
+
   bool alive = false;
   bool had_views = false;
   StreamId pool = kComputeStream;
   std::size_t freed_before = 0;  // the pool's length when this was allocated
   Moment written;
-  std::vector<Access> accesses;    // the latest on each stream
-  std::vector<StreamId> recorded;  // by record_stream
-  bool complete = false;           // every tensor holds its real values; otherwise only those in `filled`
+  std::pmr::vector<Access> accesses;    // the latest on each stream
+  std::pmr::vector<StreamId> recorded;  // by record_stream
+  bool complete = false;  // every tensor holds its real values; otherwise only those in `filled`
   std::set<TensorId> filled;
   bool written_in_ranges = false;    // its accesses are then kept for each range
   std::vector<Access> range_writes;  // that the host has not waited for
@@ -66,40 +62,33 @@ struct BufferState {
 
 class Checker {
  public:
-  Checker(const Workload& workload, const Program& program)
-      : workload_(workload),
-        program_(program),
+  Checker(const Program& program, HazardLog& log)
+      : program_(program),
+        log_(log),
         order_(program),
-        buffers_(program.buffers.size()),
         pools_(program.streams.size(),
-               Pool{.checked = Table<StreamId, std::size_t>(program.streams.size(), 0)}),
-        component_of_(workload.tensors.size()) {
-    for (const BufferId buffer : program.loaded) buffers_[buffer] = {.alive = true, .complete = true};
-    for (const ComponentId component : workload.components.ids()) {
-      for (const TensorId tensor : workload.components[component].tensors) component_of_[tensor] = component;
-    }
+               Pool{.checked = Table<StreamId, std::size_t>(program.streams.size(), 0)}) {
+    buffers_.reserve(program.buffers.size());
+    while (buffers_.size() < program.buffers.size()) buffers_.emplace_back(&lists_);
+    for (const BufferId buffer : program.loaded) buffers_[buffer].alive = buffers_[buffer].complete = true;
     if (program.slices.empty()) return;
     find_range_writes(program.setup);
     for (const Body& body : program.bodies) find_range_writes(body);
   }
 
   void check_setup() {
-    check(program_.setup, ComponentId(), 0);
+    check(program_.setup);
     for (const StreamId stream : program_.streams.ids()) order_.host_waits(stream);
   }
 
-  void check(const Body& body, ComponentId component, std::int64_t pass) {
+  void check(const Body& body) {
     body_ = &body;
-    component_ = component;
-    pass_ = pass;
     for (const Op& each : body.ops) visit_op([this](const auto& operation) { apply(operation); }, each);
   }
 
-  std::vector<Hazard> take_hazards() { return std::move(hazards_); }
-
  private:
-  void apply(const op::Enter& enter) { running_.push_back(enter.module); }
-  void apply(const op::Exit&) { running_.pop_back(); }
+  void apply(const op::Enter& enter) { log_.enter(enter.module); }
+  void apply(const op::Exit&) { log_.exit(); }
   void apply(const op::EmptyCache&) {}  // it waits only when there is something to release
   void apply(const op::HostWork&) {}
   // These name no buffer.
@@ -112,12 +101,12 @@ class Checker {
   void apply(const op::HostWaitStream& wait) { order_.host_waits(wait.stream); }
 
   void apply(const op::StreamWait& wait) {
-    if (!order_.is_recorded(wait.event)) return report_deadlock(name(wait.stream), wait.event);
+    if (!order_.is_recorded(wait.event)) return log_.deadlock(wait.stream, wait.event);
     order_.stream_waits(wait.stream, wait.event);
   }
 
   void apply(const op::HostWaitEvent& wait) {
-    if (!order_.is_recorded(wait.event)) return report_deadlock("the host", wait.event);
+    if (!order_.is_recorded(wait.event)) return log_.deadlock(HazardLog::kHost, wait.event);
     order_.host_waits(wait.event);
   }
 
@@ -148,7 +137,8 @@ class Checker {
     }
     for (const Access& access : state.accesses) {
       if (std::count(state.recorded.begin(), state.recorded.end(), access.moment.stream) > 0) continue;
-      pool_of(buffer, state.pool).freed.push_back(access);
+      // What the host has waited for is over before any later work.
+      if (!order_.precedes_host(access.moment)) pool_of(buffer, state.pool).freed.push_back(access);
       if (buffer.anywhere) touch(buffers_[buffer.inside], access);
     }
   }
@@ -213,13 +203,12 @@ class Checker {
 
   void order_on_host(const op::HostCopy& copy) {
     if (const Moment written = buffers_[copy.from].written; !order_.precedes_host(written)) {
-      for (const TensorId tensor : copied_tensors(copy)) report_unwaited({tensor}, written, "the host");
+      for (const TensorId tensor : copied_tensors(copy))
+        log_.unwaited({tensor}, written.stream, HazardLog::kHost);
     }
     for (const Access& access : buffers_[copy.to].accesses) {
-      if (order_.precedes_host(access.moment) || !is_new(HazardKind::Reuse, access.subject)) continue;
-      report(HazardKind::Reuse, access.subject,
-             "the host overwrites " + name(access.subject) + " while " + name(access.moment.stream) +
-                 " may still copy it; the host must wait for that stream first");
+      if (!order_.precedes_host(access.moment))
+        log_.overwritten_by_host(access.subject, access.moment.stream);
     }
   }
 
@@ -228,17 +217,16 @@ class Checker {
     for (const Read& read : reads_of(*body_, launch)) {
       const Access access{moment, {read.tensor, read.buffer}, read.slices};
       if (const std::string_view how = how_absent(read, launch.stream); !how.empty()) {
-        report_absent(access.subject, how);
+        log_.absent(access.subject, how);
         continue;
       }
       BufferState& state = buffers_[read.buffer];
       if (state.holds(read.tensor)) {
         check_read(state, access);
       } else {
-        report_absent(access.subject,
-                      launch.stream == kComputeStream
-                          ? "from uninitialised memory; its real values never reach the device"
-                          : "from uninitialised memory; its real values never reach the RAM");
+        log_.absent(access.subject, launch.stream == kComputeStream
+                                        ? "from uninitialised memory; its real values never reach the device"
+                                        : "from uninitialised memory; its real values never reach the RAM");
       }
       if (read.kind == ReadKind::Update) {
         check_write(read.buffer, access, "kernel");
@@ -265,10 +253,10 @@ class Checker {
 
   void check_read(const BufferState& state, const Access& read) {
     const StreamId reader = read.moment.stream;
-    if (!order_.precedes(state.written, reader)) report_unwaited(read.subject, state.written, name(reader));
+    if (!order_.precedes(state.written, reader)) log_.unwaited(read.subject, state.written.stream, reader);
     for (const Access& write : state.range_writes) {
       if (!order_.precedes(write.moment, reader) && meet(write, read))
-        report_unwaited(read.subject, write.moment, name(reader));
+        log_.unwaited(read.subject, write.moment.stream, reader);
     }
   }
 
@@ -297,11 +285,7 @@ class Checker {
     for (const Access& access : state.accesses) {
       const StreamId user = access.moment.stream;
       if (user != program_.cpu_stream && user != program_.reader_stream) continue;
-      if (order_.precedes_host(access.moment)) continue;
-      if (!is_new(HazardKind::Reuse, access.subject)) continue;
-      report(HazardKind::Reuse, access.subject,
-             "the host frees " + name(access.subject) + " while " + name(access.moment.stream) +
-                 " may still use it; the host must wait for that stream first");
+      if (!order_.precedes_host(access.moment)) log_.freed_by_host(access.subject, user);
     }
   }
 
@@ -315,7 +299,7 @@ class Checker {
     pool.checked.resize(program_.streams.size());
     if (!buffers_[id].alive) pool.taken += view.bytes;
     if (!buffers_[view.inside].alive || pool.taken > program_.buffers[view.inside].bytes)
-      report_absent(subject_of(id), kOutsideItsMemory);
+      log_.absent(subject_of(id), kOutsideItsMemory);
   }
 
   void place_view(BufferId id) {
@@ -324,16 +308,12 @@ class Checker {
     buffers_[view.inside].had_views = true;
     const Bytes end = view.offset + view.bytes;
     if (!buffers_[view.inside].alive || end > program_.buffers[view.inside].bytes)
-      report_absent(subject_of(id), kOutsideItsMemory);
+      log_.absent(subject_of(id), kOutsideItsMemory);
     if (const auto after = views_.lower_bound({view.inside, end}); after != views_.begin()) {
       const BufferId before = std::prev(after)->second;
       const Buffer& other = program_.buffers[before];
-      if (other.inside == view.inside && other.offset + other.bytes > view.offset &&
-          is_new(HazardKind::Reuse, subject_of(before))) {
-        report(
-            HazardKind::Reuse, subject_of(before),
-            name(subject_of(id)) + " is placed over " + name(subject_of(before)) + ", which is still in use");
-      }
+      if (other.inside == view.inside && other.offset + other.bytes > view.offset)
+        log_.placed_over(subject_of(before), subject_of(id));
     }
     views_[{view.inside, view.offset}] = id;
   }
@@ -351,9 +331,10 @@ class Checker {
   }
 
   void touch(BufferState& state, const Access& access) {
-    std::vector<Access>& accesses = state.accesses;
+    auto& accesses = state.accesses;
     if (state.written_in_ranges)
       std::erase_if(accesses, [&](const Access& old) { return order_.precedes_host(old.moment); });
+    if (accesses.empty()) accesses.reserve(2);  // a copy and a kernel
     for (auto old = accesses.begin(); old != accesses.end(); ++old) {
       if (old->moment.stream != access.moment.stream) continue;
       if (state.written_in_ranges && old->slices != access.slices) continue;
@@ -363,49 +344,9 @@ class Checker {
     accesses.push_back(access);
   }
 
-  void check_overwrite(const Access& access, std::string_view writer, StreamId stream, bool freed) {
-    if (order_.precedes(access.moment, stream) || !is_new(HazardKind::Reuse, access.subject)) return;
-    const std::string user = name(access.moment.stream);
-    report(
-        HazardKind::Reuse, access.subject,
-        fmt::format("a {0} on {1} may overwrite {2} while {3} still uses it; wait for {3} before the {0}{4}",
-                    writer, name(stream), name(access.subject), user,
-                    freed ? ", or call record_stream with it before the free" : ""));
-  }
-
-  void report_unwaited(Subject subject, Moment written, const std::string& reader) {
-    if (!is_new(HazardKind::Unwaited, subject)) return;
-    report(HazardKind::Unwaited, subject,
-           fmt::format("{} reads {} before its {} is known to be done; wait for {} before the read", reader,
-                       name(subject), subject.tensor.valid() ? "copy" : "last write", name(written.stream)));
-  }
-
-  void report_absent(Subject subject, std::string_view how) {
-    if (!is_new(HazardKind::Absent, subject)) return;
-    report(HazardKind::Absent, subject, "a kernel reads " + name(subject) + " " + std::string(how));
-  }
-
-  void report_deadlock(const std::string& waiter, EventId event) {
-    if (!reported_.emplace(HazardKind::Deadlock, event.index).second) return;
-    report(HazardKind::Deadlock, {},
-           waiter + " waits for event " + std::to_string(event.index) +
-               ", which nothing has recorded; record it before the wait");
-  }
-
-  bool is_new(HazardKind kind, Subject subject) {
-    return reported_.emplace(kind, subject.tensor.valid() ? subject.tensor.index : -2 - subject.buffer.index)
-        .second;
-  }
-
-  void report(HazardKind kind, Subject subject, std::string message) {
-    const TensorId tensor = subject.tensor;
-    const ComponentId component = tensor.valid() ? component_of_[tensor] : component_;
-    hazards_.push_back({.kind = kind,
-                        .component = component.valid() ? workload_.components[component].name : "",
-                        .tensor = tensor.valid() || subject.buffer.valid() ? name(subject) : "",
-                        .module = running_.empty() ? "" : workload_.modules[running_.back()].name,
-                        .pass = pass_,
-                        .message = std::move(message)});
+  void check_overwrite(const Access& access, std::string_view work, StreamId stream, bool freed) {
+    if (!order_.precedes(access.moment, stream))
+      log_.overwritten(access.subject, access.moment.stream, work, stream, freed);
   }
 
   [[nodiscard]] Subject subject_of(BufferId id) const {
@@ -413,83 +354,30 @@ class Checker {
     if (!buffer.tensors.empty()) return {buffer.tensors.front()};
     return {TensorId(), buffer.contents == Contents::Listed ? BufferId() : id};
   }
-  [[nodiscard]] std::string name(Subject subject) const {
-    if (subject.tensor.valid()) return workload_.tensors[subject.tensor].name;
-    return subject.buffer.valid() ? program_.buffers[subject.buffer].name : "an activation";
-  }
-  [[nodiscard]] std::string name(StreamId stream) const {
-    return "the " + program_.streams[stream] + " stream";
-  }
 
-  const Workload& workload_;
   const Program& program_;
+  HazardLog& log_;
   HappensBefore order_;
+  std::pmr::monotonic_buffer_resource lists_;  // of the buffers, which never shrink
   Table<BufferId, BufferState> buffers_;
   Table<StreamId, Pool> pools_;
-  std::map<BufferId, Pool> view_pools_;  // of buffers whose views lie anywhere
-  Table<TensorId, ComponentId> component_of_;
+  std::map<BufferId, Pool> view_pools_;                   // of buffers whose views lie anywhere
   std::map<std::pair<BufferId, Bytes>, BufferId> views_;  // those alive, by arena and offset
 
   const Body* body_ = nullptr;
-  ComponentId component_;
-  std::int64_t pass_ = 0;
-  std::vector<ModuleId> running_;
-
-  std::set<std::pair<HazardKind, std::int32_t>> reported_;
-  std::vector<Hazard> hazards_;
 };
-
-// How many passes from `now` only continue a cycle that has already gone round `turns` times.
-std::size_t passes_to_skip(const std::vector<BodyId>& bodies, std::size_t now, std::size_t turns) {
-  for (std::size_t cycle = 1; cycle <= std::min(kLongestCycle, now / turns); ++cycle) {
-    std::size_t start = now;
-    while (start + (turns - 1) * cycle > now && bodies[start - 1] == bodies[start - 1 - cycle]) --start;
-    if (start + (turns - 1) * cycle > now) continue;
-    std::size_t end = now;
-    while (end < bodies.size() && bodies[end] == bodies[end - cycle]) ++end;
-    if (end - now >= cycle) return (end - now) / cycle * cycle;
-  }
-  return 0;
-}
 
 }  // namespace
 
-std::string_view name_of(HazardKind kind) {
-  switch (kind) {
-    case HazardKind::Unwaited:
-      return "unwaited";
-    case HazardKind::Reuse:
-      return "reuse";
-    case HazardKind::Absent:
-      return "absent";
-    case HazardKind::Deadlock:
-      break;
-  }
-  return "deadlock";
-}
-
 std::vector<Hazard> find_hazards(const Workload& workload, const Program& program) {
-  // A race within a cycle shows by its second turn. An order that spans the cycle passes through
-  // each stream and the host at most once, and a hop takes at most two turns. More turns add nothing.
-  const std::size_t turns = 2 * (program.streams.size() + 1);
-
-  Checker checker(workload, program);
+  HazardLog log(workload, program);
+  Checker checker(program, log);
   checker.check_setup();
-  std::int64_t earlier_passes = 0;
-  for (std::size_t stage = 0; stage < program.stages.size(); ++stage) {
-    std::vector<BodyId> bodies;
-    for (const Repeat& repeat : program.stages[stage]) bodies.insert(bodies.end(), repeat.times, repeat.body);
-    for (std::size_t index = 0; index < bodies.size();) {
-      const std::size_t skipped = passes_to_skip(bodies, index, turns);
-      if (skipped == 0) {
-        checker.check(program.bodies[bodies[index]], workload.stages[stage].component,
-                      earlier_passes + static_cast<std::int64_t>(index) + 1);
-      }
-      index += std::max<std::size_t>(skipped, 1);
-    }
-    earlier_passes += static_cast<std::int64_t>(bodies.size());
+  for (const TellingPass& pass : telling_passes(program)) {
+    log.begin_pass(workload.stages[pass.stage].component, pass.number);
+    checker.check(program.bodies[pass.body]);
   }
-  return checker.take_hazards();
+  return log.take_hazards();
 }
 
 }  // namespace offsim
