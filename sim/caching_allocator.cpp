@@ -1,6 +1,7 @@
 #include "offsim/sim/caching_allocator.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace offsim {
 namespace {
@@ -18,7 +19,7 @@ Bytes round_up(Bytes bytes, Bytes grain) {
 
 bool is_small(Bytes bytes) { return bytes <= kLargestSmall; }
 
-std::size_t pool_of(Bytes bytes, StreamId stream) { return 2 * stream.index + is_small(bytes); }
+std::int32_t pool_of(Bytes bytes, StreamId stream) { return 2 * stream.index + is_small(bytes); }
 
 }  // namespace
 
@@ -50,19 +51,32 @@ void CachingAllocator::give_back(BlockId id) {
     absorb_next(before);
     id = before;
   }
-  blocks_[id].free = true;
+  Block& block = blocks_[id];
+  block.free = true;
   pool.insert(key(id));
+  if (!block.before.valid() && !block.after.valid() && !std::exchange(block.was_emptied, true))
+    emptied_.push_back(id);
 }
 
 std::vector<Bytes> CachingAllocator::release_free_segments() {
+  Bytes lowest = next_address_;
+  for (const BlockId id : emptied_) {
+    blocks_[id].was_emptied = false;
+    if (is_free_segment(id)) lowest = std::min(lowest, blocks_[id].address);
+  }
+  emptied_.clear();
+  // A full device does this for each allocation, and the old segments that hold the model are then many.
+  const auto first =
+      std::ranges::lower_bound(segments_, lowest, {}, [&](BlockId id) { return blocks_[id].address; });
   std::vector<Bytes> sizes;
-  std::erase_if(segments_, [&](BlockId id) {
-    if (!blocks_[id].free || blocks_[id].after.valid()) return false;
+  const auto kept_end = std::remove_if(first, segments_.end(), [&](BlockId id) {
+    if (!is_free_segment(id)) return false;
     pools_[blocks_[id].pool].take_from(key(id));
     sizes.push_back(blocks_[id].size);
     spare_ids_.push_back(id);
     return true;
   });
+  segments_.erase(kept_end, segments_.end());
   return sizes;
 }
 
@@ -70,7 +84,7 @@ Table<BlockId, std::int32_t> CachingAllocator::walk(StateWalk& walk) const {
   Table<BlockId, std::int32_t> places(blocks_.size());
   std::int32_t place = 0;
   for (const BlockId first : segments_) {
-    walk.value(static_cast<std::int64_t>(blocks_[first].pool));
+    walk.value(blocks_[first].pool);
     for (BlockId id = first; id.valid(); id = blocks_[id].after) {
       places[id] = place++;
       walk.value(-blocks_[id].size.count());  // a block is free unless a buffer names its place

@@ -34,14 +34,18 @@ class CachingAllocator {
   struct Block {
     Bytes size;
     Bytes address;
-    std::size_t pool = 0;
+    std::int32_t pool = 0;
     BlockId before;
     BlockId after;
     bool free = false;
+    bool was_emptied = false;  // it is in `emptied_`
   };
 
   [[nodiscard]] FreeBlocks::Entry key(BlockId id) const {
     return {blocks_[id].size, blocks_[id].address, id};
+  }
+  [[nodiscard]] bool is_free_segment(BlockId first) const {
+    return blocks_[first].free && !blocks_[first].after.valid();
   }
   BlockId create(const Block& block);
   BlockId cut(BlockId id, Bytes bytes);
@@ -50,6 +54,7 @@ class CachingAllocator {
   Table<BlockId, Block> blocks_;
   std::vector<BlockId> spare_ids_;
   std::vector<BlockId> segments_;  // their first blocks, in order of address
+  std::vector<BlockId> emptied_;   // those that have been wholly free since the last release
   std::vector<FreeBlocks> pools_;
   Bytes next_address_;
 };

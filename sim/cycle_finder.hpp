@@ -18,6 +18,10 @@ class CycleFinder {
 
   [[nodiscard]] const std::vector<BodyId>& bodies() const { return bodies_; }
 
+  [[nodiscard]] std::size_t last_state_length() const {
+    return recent_.empty() ? 0 : recent_.back().state.size();
+  }
+
   // Call after each pass. Spaces the checkpoints so that they cost less than the passes between them.
   bool wants_checkpoint(std::size_t passes_done, std::size_t operations);
   std::optional<Cycle> add(std::size_t passes_done, const RunProgress& progress,

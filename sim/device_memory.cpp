@@ -14,7 +14,7 @@ DeviceMemory<Device>::DeviceMemory(const Program& program, const Machine& machin
       host_(host),
       cache_(program.streams.size()),
       live_(program.buffers.size()),
-      users_(program.buffers.size()),
+      first_users_(program.buffers.size()),
       held_(machine.context),
       peak_held_(held_) {
   if (!machine.caching_allocators || machine.workspace == Bytes(0)) return;
@@ -64,21 +64,35 @@ auto DeviceMemory<Device>::take(Bytes bytes, StreamId stream) -> std::optional<A
 template <class Device>
 void DeviceMemory<Device>::record_stream(BufferId buffer, StreamId stream) {
   const StreamId pool = live_[buffer].stream;  // a view has none
-  if (pool.valid() && stream != pool && std::ranges::count(users_[buffer], stream) == 0) {
-    users_[buffer].push_back(stream);
+  bool is_new = pool.valid() && stream != pool;
+  for_each_user(buffer, [&](StreamId user) { is_new = is_new && user != stream; });
+  if (!is_new) return;
+  if (first_users_[buffer].valid()) {
+    further_users_.emplace(buffer, stream);
+  } else {
+    first_users_[buffer] = stream;
   }
+}
+
+template <class Device>
+template <class Visit>
+void DeviceMemory<Device>::for_each_user(BufferId buffer, const Visit& visit) const {
+  if (!first_users_[buffer].valid()) return;
+  visit(first_users_[buffer]);
+  const auto [first, end] = further_users_.equal_range(buffer);
+  std::for_each(first, end, [&](const auto& entry) { visit(entry.second); });
 }
 
 template <class Device>
 void DeviceMemory<Device>::free(BufferId buffer) {
   const Allocation allocation = std::exchange(live_[buffer], {});
   allocated_ -= allocation.bytes;
-  std::vector<StreamId>& users = users_[buffer];
-  if (users.empty()) return recycle(allocation);
+  if (!first_users_[buffer].valid()) return recycle(allocation);
   peak_deferred_ = std::max(peak_deferred_, deferred_bytes_ += allocation.bytes);
-  for (const StreamId user : users) deferred_.push_back({{}, host_.device().end_of(user)});
+  for_each_user(buffer, [&](StreamId user) { deferred_.push_back({{}, host_.device().end_of(user)}); });
   deferred_.back().allocation = allocation;
-  users.clear();
+  first_users_[buffer] = {};
+  further_users_.erase(buffer);
 }
 
 template <class Device>
@@ -134,7 +148,7 @@ void DeviceMemory<Device>::walk(StateWalk& walk) {
     walk.value(buffer.index);
     walk.value(live_[buffer].stream.index);
     identify(live_[buffer]);
-    for (const StreamId user : users_[buffer]) walk.value(user.index);
+    for_each_user(buffer, [&](StreamId user) { walk.value(user.index); });
     walk.end_list();
   }
   walk.end_list();

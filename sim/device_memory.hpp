@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -50,6 +51,8 @@ class DeviceMemory {
   };
 
   std::optional<Allocation> take(Bytes bytes, StreamId stream);
+  template <class Visit>
+  void for_each_user(BufferId buffer, const Visit& visit) const;
   bool make_room(Bytes bytes);
   void recycle(const Allocation& allocation);
   void recycle_finished();
@@ -59,7 +62,8 @@ class DeviceMemory {
   HostThread<Device>& host_;
   CachingAllocator cache_;
   Table<BufferId, Allocation> live_;
-  Table<BufferId, std::vector<StreamId>> users_;  // by record_stream
+  Table<BufferId, StreamId> first_users_;  // by record_stream
+  std::multimap<BufferId, StreamId> further_users_;
   std::deque<DeferredFree> deferred_;
   Bytes held_;
   Bytes peak_held_;

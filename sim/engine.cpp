@@ -100,7 +100,7 @@ class EngineRun {
   // Returns how many. They reach no new peak of memory, since they repeat passes of the same stage.
   std::size_t skip_steady_passes(CycleFinder& cycles, std::size_t done) {
     const RunProgress progress = device_.progress(short_cuts_.host_may_lead);
-    StateWalk description = StateWalk::describing(progress.floor);
+    StateWalk description = StateWalk::describing(progress.floor, cycles.last_state_length());
     interpreter_.walk(description);
     const std::optional<Cycle> cycle = cycles.add(done, progress, description.take_description());
     if (!cycle) return 0;

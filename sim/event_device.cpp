@@ -45,14 +45,9 @@ void EventDevice::enqueue(StreamId id, const Item& item) {
   ++stream.issued;
   if (stream.queue.size() > 1) return;
   stream.ready_since = std::max(now_, stream.ends.back());
+  changed_.push_back(id);
   start_ready_work();
   finish_until(now_);
-}
-
-void EventDevice::advance(Nanoseconds duration) {
-  const Nanoseconds end = now_ + duration;
-  finish_until(end);
-  now_ = end;
 }
 
 void EventDevice::advance_until(Mark mark) {
@@ -62,7 +57,7 @@ void EventDevice::advance_until(Mark mark) {
 }
 
 bool EventDevice::step(Nanoseconds limit) {
-  const Nanoseconds time = next_event();
+  const Nanoseconds time = next_event_;
   if (time == kNever || time > limit) return false;
   finish_until(time);
   return true;
@@ -105,6 +100,7 @@ void EventDevice::walk(StateWalk& walk, Mark mark) const {
 void EventDevice::skip(Nanoseconds span) {
   now_ += span;
   for (Stream& stream : streams_) stream.ready_since += span;
+  find_next_event();
 }
 
 EventDevice::Engine& EventDevice::engine_for(Work work) {
@@ -114,18 +110,18 @@ EventDevice::Engine& EventDevice::engine_for(Work work) {
   return engines_[work == Work::Upload || one_copy_engine_ ? 1 : 2];
 }
 
-Nanoseconds EventDevice::next_event() const {
-  const Nanoseconds first = std::min(
-      {engines_[0].until, engines_[1].until, engines_[2].until, engines_[3].until, engines_[4].until});
-  return timed_ends_.empty() ? first : std::min(first, timed_ends_.top());
+void EventDevice::find_next_event() {
+  next_event_ = timed_ends_.empty() ? kNever : timed_ends_.top();
+  for (const Engine& engine : engines_) next_event_ = std::min(next_event_, engine.until);
 }
 
 // The host acts only after all that the device does in the same nanosecond.
 void EventDevice::finish_until(Nanoseconds time) {
-  for (Nanoseconds next = next_event(); next <= time; next = next_event()) {
-    now_ = next;
+  while (next_event_ <= time) {
+    now_ = next_event_;
     if (const auto engine = std::ranges::find(engines_, now_, &Engine::until); engine != engines_.end()) {
-      Stream& stream = streams_[std::exchange(*engine, {}).serving];
+      engine->until = kNever;
+      Stream& stream = streams_[changed_.emplace_back(std::exchange(engine->serving, {}))];
       stream.timed.held_until = now_;
       pop(stream, now_);
     } else {
@@ -138,12 +134,43 @@ void EventDevice::finish_until(Nanoseconds time) {
 void EventDevice::pop(Stream& stream, Nanoseconds end) {
   stream.queue.pop_front();
   ++stream.popped;
-  stream.running = false;
   stream.ready_since = now_;
+  if (stream.popped >= stream.first_awaited) release_held(stream);
   if (!keeps_ends_) return;
   end = std::max(end, stream.ends.back());
   stream.ends.push_back(end);
   stream.ready_since = std::max(now_, end);
+}
+
+void EventDevice::release_held(Stream& stream) {
+  stream.first_awaited = kNoPosition;
+  std::erase_if(stream.held, [&](StreamId id) {
+    const std::int64_t awaited = position_of(streams_[id].queue.front().awaited);
+    if (awaited > stream.popped) {
+      stream.first_awaited = std::min(stream.first_awaited, awaited);
+      return false;
+    }
+    changed_.push_back(id);
+    return true;
+  });
+}
+
+// Passes what it can of the stream's queue, and notes what the rest waits for.
+void EventDevice::line_up(StreamId id) {
+  Stream& stream = streams_[id];
+  while (pass_instant_item(stream)) {
+  }
+  if (stream.queue.empty()) return;
+  const Item& item = stream.queue.front();
+  if (item.step != Step::Hold) {
+    engine_for(item.work).waiting.push_back(id);
+  } else if (has_left_queue(item.awaited)) {
+    held_by_timed_work_.push_back(id);
+  } else {
+    Stream& other = streams_[stream_of(item.awaited)];
+    other.held.push_back(id);
+    other.first_awaited = std::min(other.first_awaited, position_of(item.awaited));
+  }
 }
 
 // Takes the first item off the queue if it needs no engine, and nothing holds it.
@@ -176,26 +203,37 @@ Nanoseconds EventDevice::place_timed(Stream& stream, SpanId span) {
 }
 
 void EventDevice::start_ready_work() {
-  // Passing an item can release a hold in another stream.
-  for (bool progress = true; progress;) {
-    progress = false;
-    for (Stream& stream : streams_) {
-      while (!stream.running && pass_instant_item(stream)) progress = true;
+  for (; !held_by_timed_work_.empty(); held_by_timed_work_.pop_back())
+    changed_.push_back(held_by_timed_work_.back());
+  while (!changed_.empty()) {  // passing an item can release a hold in another stream
+    const StreamId id = changed_.back();
+    changed_.pop_back();
+    line_up(id);
+  }
+  while (start_longest_waiting()) {
+  }
+  find_next_event();
+}
+
+// Of two that have waited as long, the first stream starts. False if none can.
+bool EventDevice::start_longest_waiting() {
+  Engine* chosen = nullptr;
+  StreamId* longest = nullptr;
+  const auto turn_of = [&](StreamId id) { return std::pair(streams_[id].ready_since, id); };
+  for (Engine& engine : engines_) {
+    if (engine.serving.valid()) continue;
+    for (StreamId& id : engine.waiting) {
+      if (streams_[id].ready_since > now_ || (longest != nullptr && turn_of(*longest) < turn_of(id)))
+        continue;
+      chosen = &engine;
+      longest = &id;
     }
   }
-  for (;;) {
-    Stream* longest = nullptr;
-    for (Stream& stream : streams_) {
-      if (stream.running || stream.queue.empty() || stream.ready_since > now_) continue;
-      const Item& next = stream.queue.front();
-      if (next.step == Step::Hold || engine_for(next.work).serving.valid()) continue;
-      if (!longest || stream.ready_since < longest->ready_since) longest = &stream;
-    }
-    if (!longest) return;
-    longest->running = true;
-    engine_for(longest->queue.front().work) = {StreamId(longest - streams_.data()),
-                                               start_first_item(*longest)};
-  }
+  if (chosen == nullptr) return false;
+  chosen->serving = std::exchange(*longest, chosen->waiting.back());
+  chosen->waiting.pop_back();
+  chosen->until = start_first_item(streams_[chosen->serving]);
+  return true;
 }
 
 // Returns its end.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <queue>
 #include <utility>
@@ -42,7 +43,11 @@ class EventDevice {
   void hold(StreamId stream, Mark awaited);
   void end_pass();
 
-  void advance(Nanoseconds duration);
+  void advance(Nanoseconds duration) {
+    const Nanoseconds end = now_ + duration;
+    if (next_event_ <= end) finish_until(end);
+    now_ = end;
+  }
   void advance_until(Mark mark);
   void drain();
   // Moves on to the next event, if there is one by `limit`.
@@ -55,6 +60,8 @@ class EventDevice {
   void skip(Nanoseconds span);
 
  private:
+  static constexpr std::int64_t kNoPosition = std::numeric_limits<std::int64_t>::max();
+
   enum class Step : std::uint8_t { Run, RunOnRam, RunTimed, Hold, EndPass };
   struct Item {
     Step step = Step::Run;
@@ -68,7 +75,8 @@ class EventDevice {
     std::int64_t issued = 0;
     std::int64_t popped = 0;  // timed work leaves the queue before it ends
     Nanoseconds ready_since;
-    bool running = false;
+    std::vector<StreamId> held;                    // those whose first item waits for one in this queue
+    std::int64_t first_awaited = kNoPosition;      // by them
     std::vector<Nanoseconds> ends{Nanoseconds()};  // by position, when the stream has run that far
     std::queue<std::pair<const TimedWork*, Nanoseconds>>
         timed_work;  // in the queue, and when each was issued
@@ -78,6 +86,7 @@ class EventDevice {
   struct Engine {
     StreamId serving;
     Nanoseconds until = kNever;
+    std::vector<StreamId> waiting;
   };
 
   static constexpr int kPositionBits = 42;
@@ -96,18 +105,26 @@ class EventDevice {
 
   void enqueue(StreamId id, const Item& item);
   Engine& engine_for(Work work);
-  [[nodiscard]] Nanoseconds next_event() const;
+  void find_next_event();
   void finish_until(Nanoseconds time);
   void pop(Stream& stream, Nanoseconds end);
+  void release_held(Stream& stream);
+  void line_up(StreamId id);
   bool pass_instant_item(Stream& stream);
   Nanoseconds place_timed(Stream& stream, SpanId span);
   void start_ready_work();
+  bool start_longest_waiting();
   Nanoseconds start_first_item(Stream& stream);
 
   Table<StreamId, Stream> streams_;
   RamBandwidth ram_;
   std::array<Engine, 5> engines_;                                                          // by Work
   std::priority_queue<Nanoseconds, std::vector<Nanoseconds>, std::greater<>> timed_ends_;  // still to come
+  // A stream with work that is not running is in one of these, in an Engine's `waiting` or in a Stream's
+  // `held`.
+  std::vector<StreamId> changed_;
+  std::vector<StreamId> held_by_timed_work_;
+  Nanoseconds next_event_ = kNever;
   bool keeps_ends_;  // which takes memory for every item
   bool one_copy_engine_;
   std::int64_t launch_queue_;

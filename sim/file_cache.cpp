@@ -32,11 +32,12 @@ Bytes FileCache::access(const Buffer& part) {
     entry.in_use = !in_setup_;
     if (entry.in_ranges) {
       found += bytes - access_range(tensor, bytes);
-    } else if (entry.place) {
-      order_.splice(order_.end(), order_, *entry.place);
+    } else if (entry.is_cached) {
+      unlink(tensor);
+      link(tensor, newest_, {});
       found += bytes;
     } else {
-      entry.place = order_.insert(order_.end(), tensor);
+      link(tensor, newest_, {});
       cached_ += bytes;
       evict();
     }
@@ -67,11 +68,13 @@ Bytes FileCache::access_range(TensorId tensor, Bytes bytes) {
 }
 
 void FileCache::retire(const Buffer& part) {
-  if (order_.empty()) return;
+  if (!oldest_.valid()) return;
   for (const TensorId tensor : part.tensors) {
     Entry& entry = entries_[tensor];
-    if (entry.place) order_.splice(order_.begin(), order_, *entry.place);
     entry.in_use = false;
+    if (!entry.is_cached) continue;
+    unlink(tensor);
+    link(tensor, {}, oldest_);
   }
 }
 
@@ -82,30 +85,46 @@ Bytes FileCache::within_room(Bytes wanted) const {
 void FileCache::end_setup(bool forget) {
   in_setup_ = false;
   if (!forget) return;
-  order_.clear();
+  oldest_ = newest_ = {};
   for (Entry& entry : entries_) entry = {.in_ranges = entry.in_ranges};
   cached_ = cached_ranges_ = seen_ranges_ = {};
 }
 
 void FileCache::walk(StateWalk& walk) const {
-  for (const TensorId tensor : order_) walk.value(2 * std::int64_t{tensor.index} + entries_[tensor].in_use);
+  for (TensorId tensor = oldest_; tensor.valid(); tensor = entries_[tensor].newer)
+    walk.value(2 * std::int64_t{tensor.index} + entries_[tensor].in_use);
   walk.end_list();
   walk.value(seen_ranges_.count());  // which only grows
   walk.value(cached_ranges_.count());
+}
+
+void FileCache::link(TensorId tensor, TensorId older, TensorId newer) {
+  Entry& entry = entries_[tensor];
+  entry.older = older;
+  entry.newer = newer;
+  entry.is_cached = true;
+  (older.valid() ? entries_[older].newer : oldest_) = tensor;
+  (newer.valid() ? entries_[newer].older : newest_) = tensor;
+}
+
+void FileCache::unlink(TensorId tensor) {
+  Entry& entry = entries_[tensor];
+  (entry.older.valid() ? entries_[entry.older].newer : oldest_) = entry.newer;
+  (entry.newer.valid() ? entries_[entry.newer].older : newest_) = entry.older;
+  entry.is_cached = false;
 }
 
 // First goes what no pass has read. Each page of a range is read more rarely than a whole tensor, so goes
 // next.
 void FileCache::evict() {
   while (room_ && held_ + cached_ > *room_ && cached_ > Bytes(0)) {
-    if (cached_ranges_ > Bytes(0) && (order_.empty() || entries_[order_.front()].in_use)) {
+    if (cached_ranges_ > Bytes(0) && (!oldest_.valid() || entries_[oldest_].in_use)) {
       const Bytes dropped = std::min(cached_ranges_, held_ + cached_ - *room_);
       cached_ranges_ -= dropped;
       cached_ -= dropped;
     } else {
-      cached_ -= workload_.tensors[order_.front()].bytes;
-      entries_[order_.front()].place.reset();
-      order_.pop_front();
+      cached_ -= workload_.tensors[oldest_].bytes;
+      unlink(oldest_);
     }
   }
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <optional>
 
 #include "offsim/schedules/program.hpp"
@@ -33,16 +32,18 @@ class FileCache {
   void walk(StateWalk& walk) const;
 
  private:
-  using Order = std::list<TensorId>;
-
   struct Entry {
-    std::optional<Order::iterator> place;
+    TensorId older;  // in the order of use
+    TensorId newer;
+    bool is_cached = false;
     bool in_use = false;  // a pass has read it
     bool in_ranges = false;
     Bytes seen;  // of one that is read in ranges: what has been in the cache
   };
 
   Bytes access_range(TensorId tensor, Bytes bytes);
+  void link(TensorId tensor, TensorId older, TensorId newer);
+  void unlink(TensorId tensor);
   void evict();
 
   const Workload& workload_;
@@ -52,7 +53,8 @@ class FileCache {
   Bytes cached_ranges_;  // part of `cached_`
   Bytes seen_ranges_;
   bool in_setup_ = true;
-  Order order_;  // the longest unused first
+  TensorId oldest_;
+  TensorId newest_;
   Table<TensorId, Entry> entries_;
 };
 

@@ -14,12 +14,16 @@ namespace offsim {
 // Times before the floor can no longer hold anything up, so they all look alike and never move.
 class StateWalk {
  public:
-  static StateWalk describing(Nanoseconds floor) { return {floor, {}, true}; }
+  static StateWalk describing(Nanoseconds floor, std::size_t expected_length) {
+    StateWalk walk(floor, {}, true);
+    walk.description_.reserve(expected_length);
+    return walk;
+  }
   static StateWalk shifting(Nanoseconds floor, Nanoseconds by) { return {floor, by, false}; }
 
   [[nodiscard]] bool is_past(Nanoseconds time) const { return time < floor_; }
 
-  void value(std::int64_t number) {
+  [[gnu::always_inline]] void value(std::int64_t number) {
     if (describing_) description_.push_back(number);
   }
   void time(Nanoseconds& moment) {
