@@ -134,19 +134,34 @@ void add_simulators() {
 #endif
 }
 
+// As the command does, with the sweep that finds its rivals.
+void plan_with_rivals(benchmark::State& state, const Workload& workload, const Machine& machine) {
+  const Sweep rivals = sweep_rivals(workload, machine, default_margin(machine));
+  if (!find_plan(workload, machine, {.rivals = rivals_in(rivals, machine)}).plan)
+    state.SkipWithError("there is no plan");
+}
+
+// A tensor for each row, on a device that holds two fifths of them.
+void add_long_tables() {
+  for (const int tensors : {4000, 40'000}) {
+    const Workload table = table_of(tensors);
+    Machine machine = preset("rtx-4090");
+    machine.ram.reset();
+    machine.device_memory = machine.context + Bytes::rounded(0.4 * totals(table).weight_bytes.real());
+    add(fmt::format("plan_{}_tensors", tensors),
+        [=](benchmark::State& state) { plan_with_rivals(state, table, machine); });
+    add(fmt::format("sweep_{}_tensors", tensors),
+        [=](benchmark::State&) { sweep_with_plan(table, machine); });
+  }
+}
+
 void add_commands() {
   static const Machine gpu = preset("rtx-4090");
   static const Workload flux = load_workload("flux-dev");
   static Machine small = gpu;
   small.device_memory = kGiB * 12;
   add("flux_sweep", [](benchmark::State&) { sweep_with_plan(flux, small); });
-  add("flux_plan", [](benchmark::State& state) {  // with the sweep that finds its rivals
-    const Sweep rivals = sweep(flux, within_margin(small, default_margin(small)), {});
-    const auto best =
-        std::ranges::find_if(rivals.rows, [](const SweepRow& row) { return is_usable(row.prediction); });
-    if (best == rivals.rows.end() || !find_plan(flux, small, {.rivals = {{best->prediction.schedule}}}).plan)
-      state.SkipWithError("there is no plan");
-  });
+  add("flux_plan", [](benchmark::State& state) { plan_with_rivals(state, flux, small); });
   add("flux_frontier", [](benchmark::State&) { find_frontier(flux, gpu, default_margin(gpu), 9); });
   for (const int steps : {100, 10'000}) {
     add(fmt::format("flux_sweep_{}_steps", steps),
@@ -205,13 +220,18 @@ class RatioReporter : public benchmark::ConsoleReporter {
     print("simgrid", "offsim", "at least 100");
     print("heap", "offsim", "at least 3");
     print("heap", "recurrence", "the limit");
+    print("offsim", "recurrence", "below 8");
     print("flux_sweep", "simgrid", "below 1");
     print("flux_plan", "simgrid", "below 5");
     print("flux_frontier", "simgrid", "none");
     print("flux_sweep_10000_steps", "flux_sweep_100_steps", "at most 2");
     print("qwen_sweep", "simgrid", "at most 15");
     print("llama_100000_tokens", "llama_1000_tokens", "at most 3");
-    print("simulate_10000_layers", "simulate_1000_layers", "about 10");
+    print("plan_40000_tensors", "plan_4000_tensors", "at most 12");
+    print("plan_40000_tensors", "flux_plan", "at most 10");
+    print("sweep_40000_tensors", "sweep_4000_tensors", "at most 12");
+    print("sweep_40000_tensors", "flux_sweep", "at most 10");
+    print("simulate_10000_layers", "simulate_1000_layers", "at most 12");
     print("simulate_10000_layers heap_bytes", "simulate_1000_layers heap_bytes", "about 10");
   }
 
@@ -239,6 +259,7 @@ int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   offsim::add_simulators();
   offsim::add_commands();
+  offsim::add_long_tables();
   offsim::add_language_models();
   offsim::RatioReporter reporter;
   benchmark::RunSpecifiedBenchmarks(&reporter);
