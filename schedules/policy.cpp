@@ -4,6 +4,7 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
+#include "offsim/workloads/language/decoder.hpp"
 
 namespace offsim {
 
@@ -19,6 +20,10 @@ std::deque<Policy>& registered_policies() {
 }
 
 }  // namespace
+
+bool applies_to(const Policy& policy, const Workload& workload, const Machine& machine) {
+  return policy.applies_to != nullptr ? policy.applies_to(workload, machine) : !has_ggml_passes(workload);
+}
 
 void register_policy(Policy policy) {
   const auto is_namesake = [&](const Policy& other) { return same_name(other.name, policy.name); };

@@ -110,7 +110,14 @@ struct Policy {
   // Optional: why the runtime cannot load these components, with their weight types, in the mode modelled.
   // The schedule can still be studied, but gets no `python` or `flags`.
   std::optional<std::string> (*cannot_run)(const Workload&, const std::vector<Assignment>&) = nullptr;
+  // Optional: false for other kinds of model or card, which the default sweep then leaves it out of. Without
+  // it, the policy offloads PyTorch's modules, and so applies to any workload but ggml's kernels.
+  bool (*applies_to)(const Workload&, const Machine&) = nullptr;
+  // Each dial is one setting, which the policy has worked out to fit the machine. Tuning only picks one.
+  bool solves_dials = false;
 };
+
+bool applies_to(const Policy& policy, const Workload& workload, const Machine& machine);
 
 // Makes the policy's name a schedule for every function. Call it before any work starts on other threads.
 void register_policy(Policy policy);

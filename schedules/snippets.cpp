@@ -54,8 +54,10 @@ std::string python_module(const Workload& workload, ComponentId component) {
 }
 
 std::optional<std::string> why_not_runnable(const Workload& workload, const Schedule& schedule) {
-  if (schedule.is_plan()) return std::nullopt;
-  const ParsedSchedule parsed = parse_schedule(workload, schedule);
+  return schedule.is_plan() ? std::nullopt : why_not_runnable(workload, parse_schedule(workload, schedule));
+}
+
+std::optional<std::string> why_not_runnable(const Workload& workload, const ParsedSchedule& parsed) {
   for (const Assignment& assignment : parsed.assignments) {
     const Policy& policy = *assignment.policy;
     if (policy.python != nullptr && is_gguf_language_model(workload))
@@ -67,8 +69,9 @@ std::optional<std::string> why_not_runnable(const Workload& workload, const Sche
 }
 
 std::optional<std::string> flags_for(const Workload& workload, const Schedule& schedule) {
-  if (schedule.is_plan() || why_not_runnable(workload, schedule)) return std::nullopt;
+  if (schedule.is_plan()) return std::nullopt;
   const ParsedSchedule parsed = parse_schedule(workload, schedule);
+  if (why_not_runnable(workload, parsed)) return std::nullopt;
   std::map<std::string, std::vector<std::string>> components_with;
   for (const Assignment& assignment : parsed.assignments) {
     // No program runs another's offloader.
@@ -85,8 +88,9 @@ std::optional<std::string> flags_for(const Workload& workload, const Schedule& s
 }
 
 std::optional<std::string> python_for(const Workload& workload, const Schedule& schedule) {
-  if (schedule.is_plan() || why_not_runnable(workload, schedule)) return std::nullopt;
+  if (schedule.is_plan()) return std::nullopt;
   const ParsedSchedule parsed = parse_schedule(workload, schedule);
+  if (why_not_runnable(workload, parsed)) return std::nullopt;
   std::vector<const Policy*> policies;
   std::set<Library> libraries;
   for (const Assignment& assignment : parsed.assignments) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,5 +19,8 @@ struct ParsedSchedule {
 ParsedSchedule parse_schedule(const Workload& workload, const Schedule& given);
 
 std::vector<Assignment> assignments_under(const ParsedSchedule& schedule, const Policy& policy);
+
+// As in schedule.hpp. Parsing settles the options, which can take as long as lowering.
+std::optional<std::string> why_not_runnable(const Workload& workload, const ParsedSchedule& parsed);
 
 }  // namespace offsim

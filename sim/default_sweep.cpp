@@ -73,13 +73,10 @@ std::vector<std::string> default_patterns(const Workload& workload) {
   return patterns;
 }
 
-// An offloader of PyTorch's modules is not even worth studying on ggml's kernels.
-std::vector<const Policy*> policies_to_tune(const Workload& workload) {
-  if (has_ggml_passes(workload))
-    return {&find_policy("ktransformers"), &find_policy("llama-cpp"), &find_policy("vllm")};
+std::vector<const Policy*> policies_to_tune(const Workload& workload, const Machine& machine) {
   std::vector<const Policy*> policies;
   for (const Policy& policy : all_policies()) {
-    if (policy.dials != nullptr) policies.push_back(&policy);
+    if (policy.dials != nullptr && applies_to(policy, workload, machine)) policies.push_back(&policy);
   }
   return policies;
 }

@@ -163,10 +163,15 @@ std::optional<Nanoseconds> mean_later_call(const Prediction& prediction) {
 
 Prediction summarize(const Workload& workload, const Program& program, const Machine& machine,
                      Timeline* timeline) {
+  return summarize(workload, program, machine, run_engine(workload, program, machine, timeline));
+}
+
+Prediction summarize(const Workload& workload, const Program& program, const Machine& machine,
+                     Timing as_timed) {
   const Machine as_run = program.native ? as_native(machine, program.in_pytorch) : machine;
   Prediction prediction{.schedule = program.schedule,
                         .notes = program.notes,
-                        .timing = run_engine(workload, program, machine, timeline),
+                        .timing = std::move(as_timed),
                         .hazards = find_hazards_on_any_path(workload, program),
                         .counts = count_all_passes(program),
                         .policy = program.policy,

@@ -152,6 +152,9 @@ Prediction simulate(const Workload& workload, const Program& program, const Mach
 // The same with `passes` left empty, which spares a sweep of long runs their memory.
 Prediction summarize(const Workload& workload, const Program& program, const Machine& machine,
                      Timeline* timeline = nullptr);
+// For a program that has been run on this machine already.
+Prediction summarize(const Workload& workload, const Program& program, const Machine& machine,
+                     Timing as_timed);
 
 // Sets `compute_scale` so that the workload without offloading takes `target`.
 void match_resident_time(Machine& machine, const Workload& given, Nanoseconds target);

@@ -140,8 +140,6 @@ Outcome row_for(const Workload& workload, const Machine& machine, const Schedule
 
 Outcome tuned_row(const Workload& workload, const Machine& machine, const Policy& policy, Bytes margin) {
   const std::optional<Prediction> best = tune(workload, machine, policy, margin);
-  if (!best && policy.dials(workload, machine).empty())
-    return std::string();  // it is for other kinds of model
   if (!best) return policy.name + ": it rejects every setting for this workload";
   SweepRow row = described_row(workload, machine, best->schedule, *best);
   row.tuned = true;
@@ -179,8 +177,7 @@ Sweep unranked_sweep(const Workload& workload, const Machine& machine,
   for (auto& outcome : outcomes) {
     auto* row = std::get_if<SweepRow>(&outcome);
     if (!row) {
-      if (auto& reason = std::get<std::string>(outcome); !reason.empty())
-        result.skipped.push_back(std::move(reason));
+      result.skipped.push_back(std::move(std::get<std::string>(outcome)));
     } else if (const auto [entry, is_new] = row_of.try_emplace(row->prediction.schedule, result.rows.size());
                is_new) {
       result.rows.push_back(std::move(*row));
@@ -271,8 +268,8 @@ Sweep sweep(const Workload& workload, const Machine& machine, const std::vector<
 
 Sweep sweep_rivals(const Workload& workload, const Machine& machine, Bytes margin) {
   Sweep result =
-      unranked_sweep(workload, machine, policies_to_tune(workload), machine.device_memory ? margin : Bytes(0),
-                     points_of(default_patterns(workload)));
+      unranked_sweep(workload, machine, policies_to_tune(workload, machine),
+                     machine.device_memory ? margin : Bytes(0), points_of(default_patterns(workload)));
   rank(result);
   return result;
 }

@@ -71,6 +71,6 @@ Sweep sweep_with_plan(const Workload& workload, const Machine& machine);
 
 // What the default sweep is made of.
 std::vector<std::string> default_patterns(const Workload& workload);
-std::vector<const Policy*> policies_to_tune(const Workload& workload);
+std::vector<const Policy*> policies_to_tune(const Workload& workload, const Machine& machine);
 
 }  // namespace offsim

@@ -17,6 +17,8 @@ namespace offsim {
 namespace {
 
 // A trial costs about as much as the workload's distinct passes have steps. A layer table has three to a row.
+// It costs more where few passes repeat, as under a policy that follows the routers.
+constexpr std::int64_t kOperationsPerStep = 10;
 constexpr std::int64_t kStepsOfSmallWorkload = 1'000;
 constexpr std::int64_t kStepsOfWholeDial = 4'000;  // up to which every setting is tried
 // For all trials beyond the dials that are always turned: about 25 of Flux, or 4 if nobody can run the row.
@@ -27,11 +29,17 @@ constexpr std::int64_t kMostExtraTrials = 400;
 constexpr double kNotableShare = 0.005;
 constexpr double kPromising = 1.2;  // times the best, up to which a dial is turned back
 constexpr Bytes kStepBack = kMiB * 256;
+// A dial with more settings, such as one for each row of a long table, is not turned one setting at a time.
+constexpr std::int64_t kSettingsOfFineDial = 2'048;
+constexpr std::int64_t kFirstStepsOfFineDial = 64;  // from end to end
+constexpr double kLeastGainOnFineDial = 0.001;      // of a run's time
+
+enum class Safety : std::uint8_t { Assumed, Checked };
 
 class Tuner {
  public:
-  Tuner(const Workload& workload, const Machine& machine, const Policy& policy, Bytes margin)
-      : workload_(workload), machine_(machine), policy_(policy), limited_(machine) {
+  Tuner(const Workload& workload, const Machine& machine, const Policy& policy, Bytes margin, Safety safety)
+      : workload_(workload), machine_(machine), policy_(policy), safety_(safety), limited_(machine) {
     if (limited_.device_memory) {
       *limited_.device_memory -= std::min(margin, *limited_.device_memory);
       room_ = *limited_.device_memory - machine.context - machine.workspace -
@@ -41,25 +49,18 @@ class Tuner {
   }
 
   std::optional<Prediction> run() {
-    if (workload_.decoder) {
-      const std::vector<Dial> whole = policy_.dials(workload_, limited_);
-      if (!whole.empty() && std::ranges::all_of(whole, [](const Dial& dial) { return dial.last == 0; })) {
-        // The policy has worked out what fits, and a search around that would take many dear trials.
-        for (const Dial& dial : whole) try_setting(dial, 0);
-        return best_or_smallest(whole);
-      }
+    const std::vector<Dial> dials = policy_.dials(workload_, policy_.solves_dials ? limited_ : machine_);
+    if (policy_.solves_dials) {
+      for (const Dial& dial : dials) try_setting(dial, 0, Use::OnlyIfBest);
+      return best_or_smallest(dials);
     }
-    const std::vector<Dial> dials = policy_.dials(workload_, machine_);
     using enum Dial::Worth;
     for (const Dial& dial : dials) {
       if (dial.worth == Always && (is_small() || !is_compute_bound())) turn(dial);
     }
-    try_schedule(policy_.name, nullptr, 0);
-    const bool is_study = best_ && !best_->is_runnable;
-    // A policy that follows the routers lowers every token anew, so its trials are dearer than `steps_` says.
-    if (is_study && workload_.decoder && workload_.mixture) return best_or_smallest(dials);
-    const std::int64_t steps = is_study ? kStepsToSpendOnAStudy : kStepsToSpend;
-    const std::int64_t extra = std::min(steps / std::max<std::int64_t>(steps_, 1), kMostExtraTrials);
+    try_schedule(policy_.name, nullptr, 0, Use::Steering);
+    const std::int64_t steps = best_ && !best_->is_runnable ? kStepsToSpendOnAStudy : kStepsToSpend;
+    const std::int64_t extra = std::min(steps / cost_of_trial(), kMostExtraTrials);
     trials_left_ = extra / 2;
     for (const Dial& dial : dials) {
       if (dial.worth == IfCheap && (is_small() || !best_ || may_go_on())) turn(dial);
@@ -72,18 +73,23 @@ class Tuner {
     return best_or_smallest(dials);
   }
 
+  [[nodiscard]] bool found_one_that_fits() const { return best_.has_value(); }
+
+ private:
   std::optional<Prediction> best_or_smallest(const std::vector<Dial>& dials) {
-    if (best_) return summarize(workload_, best_->program, machine_);
+    if (best_) return summarize(workload_, best_->program, machine_, best_->timing);
     for (std::int64_t index = 0; !dials.empty() && index <= dials.front().last; ++index) {
-      const std::optional<std::string> spelling = canonical(dials.front().at(index).schedule);
-      if (!spelling) continue;
-      const std::optional<Program> smallest = program_of(*spelling);
+      const std::optional<ParsedSchedule> parsed = accepted(dials.front().at(index).schedule);
+      if (!parsed) continue;
+      const std::optional<Program> smallest = program_of(parsed->spelling);
       return smallest ? std::optional(summarize(workload_, *smallest, machine_)) : std::nullopt;
     }
     return std::nullopt;
   }
 
- private:
+  // Whether a trial decides which comes next. If not, a slow one need not be run within the margin.
+  enum class Use : std::uint8_t { Steering, OnlyIfBest };
+
   struct Trial {
     bool is_rejected = false;
     std::optional<Bytes> live;  // the main stage's bytes, if the device holds it
@@ -106,22 +112,34 @@ class Tuner {
     std::int64_t holds = -1;
     std::int64_t fails = dial.last + 1;
     std::int64_t index = estimate;
-    for (std::int64_t step = 1; fails - holds > 1; step *= 2) {
+    const bool is_fine = dial.last > kSettingsOfFineDial;
+    Nanoseconds total;  // at `holds`
+    for (std::int64_t step = is_fine ? dial.last / kFirstStepsOfFineDial : 1; fails - holds > 1; step *= 2) {
       const Trial trial = try_setting(dial, index);
       if (trial.live || (trial.is_rejected && index < estimate)) {  // a runtime may reject too little, too
         holds = index;
+        total = trial.total;
         if (trial.live) fails = std::min(fails, first_too_large(dial, index, *trial.live));
         index += step;
       } else {
         fails = index;
         index = std::max<std::int64_t>(0, index - step);
       }
+      if (is_fine && !may_gain_between(dial, holds, fails, total)) break;
       if (index <= holds || index >= fails) index = (holds + fails + 1) / 2;
     }
     if (holds > 0 && holds < estimate && !is_small()) room_ = dial.at(holds).weights;
     const std::int64_t top = std::max(holds, estimate);
     if (steps_ * top > kStepsOfWholeDial) return turn_back(dial, holds);
     for (index = 0; index <= top; ++index) try_setting(dial, index);
+  }
+
+  // At best, the time falls in step with the weights that are still streamed.
+  [[nodiscard]] bool may_gain_between(const Dial& dial, std::int64_t holds, std::int64_t fails,
+                                      Nanoseconds total) const {
+    if (!best_ || total == Nanoseconds(0) || holds == dial.last) return true;
+    const double left = static_cast<double>(dial.last - (fails - 1)) / static_cast<double>(dial.last - holds);
+    return total.real() * left < (1 - kLeastGainOnFineDial) * best_->timing.total.real();
   }
 
   // A nearly full allocator keeps emptying its cache, so less can be faster. The best is usually near the
@@ -156,7 +174,7 @@ class Tuner {
     if (const Dial* dial = best_->dial) {
       const std::int64_t around = best_->index;
       for (const std::int64_t index : {around - 1, around + 1, around + 2}) {
-        if (index >= 0 && index <= dial->last && may_go_on()) try_setting(*dial, index);
+        if (index >= 0 && index <= dial->last && may_go_on()) try_setting(*dial, index, Use::OnlyIfBest);
       }
     }
     for (std::optional<Nanoseconds> before; before != best_->timing.total;) {
@@ -180,7 +198,8 @@ class Tuner {
     if (neighbours.empty()) return;
     int ties = 0;  // two show that the option makes no difference
     for (const std::string& neighbour : neighbours[option]) {
-      if (ties < 2 && may_go_on() && try_schedule(neighbour, nullptr, 0).total == before) ++ties;
+      if (ties < 2 && may_go_on() && try_schedule(neighbour, nullptr, 0, Use::OnlyIfBest).total == before)
+        ++ties;
     }
   }
 
@@ -206,6 +225,15 @@ class Tuner {
 
   [[nodiscard]] bool is_small() const { return steps_ <= kStepsOfSmallWorkload; }
 
+  // In steps. What is left to try lies near the best, and costs about as much.
+  [[nodiscard]] std::int64_t cost_of_trial() const {
+    std::int64_t operations = 0;
+    if (best_) {
+      for (const Body& body : best_->program.bodies) operations += std::ssize(body.ops);
+    }
+    return std::max({steps_, operations / kOperationsPerStep, std::int64_t{1}});
+  }
+
   [[nodiscard]] bool has_safe_best() const { return best_ && best_->is_safe; }
 
   [[nodiscard]] bool is_compute_bound() const {
@@ -216,9 +244,9 @@ class Tuner {
   [[nodiscard]] bool may_go_on() const { return trials_left_ > 0 && (is_small() || !is_compute_bound()); }
 
   // None if the runtime rejects it.
-  [[nodiscard]] std::optional<std::string> canonical(const std::string& schedule) const {
+  [[nodiscard]] std::optional<ParsedSchedule> accepted(const std::string& schedule) const {
     try {
-      return parse_schedule(workload_, with_memory_limit(schedule, machine_)).spelling;
+      return parse_schedule(workload_, with_memory_limit(schedule, machine_));
     } catch (const InputError&) {
       return std::nullopt;
     }
@@ -232,39 +260,43 @@ class Tuner {
     }
   }
 
-  Trial try_setting(const Dial& dial, std::int64_t index) {
-    return try_schedule(dial.at(index).schedule, &dial, index);
+  Trial try_setting(const Dial& dial, std::int64_t index, Use use = Use::Steering) {
+    return try_schedule(dial.at(index).schedule, &dial, index, use);
   }
 
-  Trial try_schedule(const std::string& schedule, const Dial* dial, std::int64_t index) {
-    const std::optional<std::string> spelling = canonical(schedule);
-    if (!spelling) return {.is_rejected = true};
-    const auto [entry, is_new] = tried_.try_emplace(*spelling);
-    Trial& trial = entry->second;
-    if (!is_new) return trial;
-    const bool is_runnable = !why_not_runnable(workload_, *spelling);
-    if (!is_runnable && has_safe_best() && best_->is_runnable) return trial;
+  Trial try_schedule(const std::string& schedule, const Dial* dial, std::int64_t index, Use use) {
+    if (const auto known = tried_.find(schedule); known != tried_.end()) return known->second;
+    const std::optional<ParsedSchedule> parsed = accepted(schedule);
+    if (!parsed) return tried_[schedule] = {.is_rejected = true};
+    const auto [entry, is_new] = tried_.try_emplace(parsed->spelling);
+    if (is_new) entry->second = run_trial(*parsed, dial, index, use);
+    return tried_[schedule] = entry->second;
+  }
+
+  Trial run_trial(const ParsedSchedule& parsed, const Dial* dial, std::int64_t index, Use use) {
+    const bool is_runnable = !why_not_runnable(workload_, parsed);
+    if (!is_runnable && has_safe_best() && best_->is_runnable) return {};
     --trials_left_;
-    std::optional<Program> program = program_of(*spelling);
-    std::optional<Timing> timing = program ? run_within_both(*program) : std::nullopt;
-    if (!timing) return trial;
-    trial.total = timing->total;
-    trial.is_crowded = machine_.caching_allocators && machine_.device_memory &&
-                       timing->peak_device + kStepBack > *machine_.device_memory;
-    trial.live = timing->stage_peak_allocated[workload_.repeated_stage];
+    std::optional<Program> program = program_of(parsed.spelling);
+    std::optional<Timing> timing = program ? run_engine_within(workload_, *program, machine_) : std::nullopt;
+    if (!timing) return {};
+    const Trial trial{.live = timing->stage_peak_allocated[workload_.repeated_stage],
+                      .total = timing->total,
+                      .is_crowded = machine_.caching_allocators && machine_.device_memory &&
+                                    timing->peak_device + kStepBack > *machine_.device_memory};
     Best found{std::move(*program), std::move(*timing), is_runnable, true, dial, index};
-    if (!fits(found.timing, machine_) || !is_better(found)) return trial;
-    found.is_safe = find_hazards(workload_, found.program).empty();
+    const bool may_win = fits(found.timing, machine_) && is_better(found);
+    if ((may_win || use == Use::Steering) && !leaves_margin(found)) return {};
+    if (!may_win) return trial;
+    found.is_safe = safety_ == Safety::Assumed || find_hazards(workload_, found.program).empty();
     if (is_better(found)) best_ = std::move(found);
     return trial;
   }
 
-  // Its timing on the machine. An allocator with more room caches other blocks, so each size can fail alone.
-  [[nodiscard]] std::optional<Timing> run_within_both(const Program& program) const {
-    std::optional<Timing> timing = run_engine_within(workload_, program, machine_);
-    const bool takes_margin =
-        timing && limited_.device_memory && timing->peak_device > *limited_.device_memory;
-    return takes_margin && !run_engine_within(workload_, program, limited_) ? std::nullopt : timing;
+  // An allocator with less room caches other blocks, so a run whose peak is too high may still fit.
+  [[nodiscard]] bool leaves_margin(const Best& found) const {
+    return !limited_.device_memory || found.timing.peak_device <= *limited_.device_memory ||
+           run_engine_within(workload_, found.program, limited_);
   }
 
   [[nodiscard]] bool is_better(const Best& found) const {
@@ -277,11 +309,12 @@ class Tuner {
   const Workload& workload_;
   const Machine& machine_;
   const Policy& policy_;
+  Safety safety_;
   Machine limited_;
   std::optional<Bytes> room_;  // for weights: an estimate, and then what the last dial found
   std::int64_t steps_ = 0;
 
-  std::map<std::string, Trial> tried_;
+  std::map<std::string, Trial> tried_;  // by spelling, both as given and canonical
   std::int64_t trials_left_ = 0;
   std::optional<Best> best_;
 };
@@ -290,7 +323,11 @@ class Tuner {
 
 std::optional<Prediction> tune(const Workload& workload, const Machine& machine, const Policy& policy,
                                Bytes margin) {
-  return Tuner(workload, machine, policy, margin).run();
+  // Unsafe settings are rare, so only the winner is checked, unless it turns out to be one.
+  Tuner trusting(workload, machine, policy, margin, Safety::Assumed);
+  std::optional<Prediction> best = trusting.run();
+  if (!trusting.found_one_that_fits() || best->hazards.empty()) return best;
+  return Tuner(workload, machine, policy, margin, Safety::Checked).run();
 }
 
 }  // namespace offsim

@@ -153,11 +153,14 @@ Dial dial(const Workload& workload, std::int64_t threshold) {
 }
 
 // Uploading a layer pays from about a thousand tokens on, by its README, and is not there for GGUF weights.
-std::vector<Dial> dials(const Workload& workload, const Machine& machine) {
-  constexpr std::int64_t kUsualThreshold = 1024;
+bool is_for(const Workload& workload, const Machine& machine) {
   constexpr int kOldestCapability = 80;
   const bool is_too_old = machine.compute_capability > 0 && machine.compute_capability < kOldestCapability;
-  if (!has_experts(workload) || !workload.decoder || is_too_old) return {};
+  return has_experts(workload) && workload.decoder && !is_too_old;
+}
+
+std::vector<Dial> dials(const Workload& workload, const Machine&) {
+  constexpr std::int64_t kUsualThreshold = 1024;
   std::vector<Dial> found{dial(workload, 0)};
   const Decoder& decoder = *workload.decoder;
   if (decoder.prompt_tokens * decoder.batch >= kUsualThreshold && !is_gguf_language_model(workload))
@@ -185,7 +188,8 @@ Policy ktransformers_policy() {
           .flags = ktransformers::flags,
           .dials = ktransformers::dials,
           .runtime = {"KTransformers", "95009ea6", false},
-          .cannot_run = ktransformers::cannot_run};
+          .cannot_run = ktransformers::cannot_run,
+          .applies_to = ktransformers::is_for};
 }
 
 }  // namespace offsim

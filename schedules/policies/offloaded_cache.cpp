@@ -171,7 +171,6 @@ bool has_cache_to_offload(const Workload& workload) {
 }
 
 std::vector<Dial> dials(const Workload& workload, const Machine&) {
-  if (!has_cache_to_offload(workload)) return {};
   return {{0, [weights = totals(workload).weight_bytes](std::int64_t) {
              return Setting{"offloaded-cache", weights};
            }}};
@@ -229,7 +228,10 @@ Policy offloaded_cache_policy() {
           .hooks = offloaded_cache::hooks,
           .python = offloaded_cache::python,
           .dials = offloaded_cache::dials,
-          .runtime = {"transformers", "5.27.1", true}};
+          .runtime = {"transformers", "5.27.1", true},
+          .applies_to = [](const Workload& workload, const Machine&) {
+            return offloaded_cache::has_cache_to_offload(workload);
+          }};
 }
 
 }  // namespace offsim

@@ -286,7 +286,8 @@ Policy vllm_policy() {
       .flags = vllm::flags,
       .dials = vllm::dials,
       .runtime = {"vLLM", "0.36.0", true},
-      .cannot_run = vllm::cannot_run};
+      .cannot_run = vllm::cannot_run,
+      .applies_to = [](const Workload&, const Machine&) { return true; }};  // it loads GGUF files too
 }
 
 }  // namespace offsim

@@ -38,7 +38,7 @@ std::vector<std::string> settings_of(const Policy& policy, const Workload& workl
     if (spec.kind == OptionKind::Choice)
       settings.push_back(fmt::format("{}:{}={}", policy.name, spec.name, spec.choices.back()));
   }
-  if (policy.dials == nullptr) return settings;
+  if (policy.dials == nullptr || !applies_to(policy, workload, preset("ideal"))) return settings;
   for (const Dial& dial : policy.dials(workload, preset("ideal"))) {
     for (const std::int64_t index : std::set<std::int64_t>{0, dial.last / 2, dial.last})
       settings.push_back(dial.at(index).schedule);
@@ -61,9 +61,7 @@ void for_each_program(const Workload& workload, const Check& check) {
       ++accepted;
       check(policy, program);
     }
-    const bool is_for_other_models =
-        policy.dials != nullptr && policy.dials(workload, preset("ideal")).empty();
-    CHECK((accepted > 0 || is_for_other_models));
+    CHECK((accepted > 0 || !applies_to(policy, workload, preset("ideal"))));
   }
 }
 

@@ -118,8 +118,7 @@ TEST_CASE("An empty, malformed or huge range is bad input") {
 TEST_CASE("Every listed default is accepted and changes nothing") {
   REQUIRE(list_policies().size() >= 15);
   for (const PolicyInfo& policy : list_policies()) {
-    const auto dials = find_policy(policy.name).dials;
-    if (dials != nullptr && dials(two_component_pipeline(), Machine()).empty()) continue;  // for other models
+    if (!applies_to(find_policy(policy.name), two_component_pipeline(), Machine())) continue;
     for (const OptionInfo& option : policy.options) {
       // The others describe what happens when the option is left out.
       const std::vector<OptionSpec>& specs = find_policy(policy.name).options;

@@ -143,6 +143,6 @@ TEST_CASE("the plan is the fastest row that fits, beside a tuned row for each po
   }
   CHECK(std::ranges::count(rows, true, &SweepRow::tuned) ==
         std::ranges::count_if(all_policies(), [&](const Policy& policy) {
-          return policy.dials != nullptr && !policy.dials(four_blocks(), machine).empty();
+          return policy.dials != nullptr && applies_to(policy, four_blocks(), machine);
         }));
 }

@@ -62,7 +62,7 @@ TEST_CASE("every tuned row fits wherever one of its policy's usual settings does
   Machine machine = preset("rtx-4090");
   machine.device_memory = machine.context + kMiB * GENERATE(700, 1100);
   for (const Policy& policy : all_policies()) {
-    if (policy.dials == nullptr || policy.dials(workload, machine).empty()) continue;
+    if (policy.dials == nullptr || !applies_to(policy, workload, machine)) continue;
     const Prediction tuned = tune(workload, machine, policy).value();
     const Prediction usual = sweep(workload, machine, {policy.name}).rows.front().prediction;
     INFO(tuned.schedule);

@@ -171,7 +171,7 @@ class SettingsFinder {
 }  // namespace
 
 std::vector<Dial> dials(const Workload& workload, const Machine& machine) {
-  return why_no_ggml_passes(workload) ? std::vector<Dial>() : SettingsFinder(workload, machine).find();
+  return SettingsFinder(workload, machine).find();
 }
 
 }  // namespace offsim::llama_cpp

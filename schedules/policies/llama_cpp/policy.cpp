@@ -310,7 +310,9 @@ Policy llama_cpp_policy() {
       .flags = llama_cpp::flags,
       .dials = llama_cpp::dials,
       .runtime = {"llama.cpp", "f5e6915c2"},
-      .cannot_run = llama_cpp::cannot_run};
+      .cannot_run = llama_cpp::cannot_run,
+      .applies_to = [](const Workload& workload, const Machine&) { return !why_no_ggml_passes(workload); },
+      .solves_dials = true};
 }
 
 }  // namespace offsim
