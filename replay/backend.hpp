@@ -101,7 +101,7 @@ class Backend {
 
   // As cudaMemcpyAsync: a pageable copy may hold the caller.
   virtual void copy(const Transfer& transfer, StreamId stream) = 0;
-  // Within host memory, and complete on return.
+  // Within host memory, and complete on return. Any thread may call it, one at a time.
   virtual void host_copy(std::byte* to, const std::byte* from, Bytes bytes) {
     std::copy_n(from, bytes.count(), to);
   }
@@ -113,7 +113,7 @@ class Backend {
   // the output. The span itself is valid only during the call.
   virtual void launch(KernelId kernel, std::span<const WeightView> weights) = 0;
   // Calls `work` on some thread of the host, in the stream's order, and holds the stream for at least
-  // `length`. It makes no call of the back end.
+  // `length`. It makes no call of the back end but `host_copy`.
   virtual void run_on_cpu(std::function<void()> work, Nanoseconds length, StreamId stream) = 0;
 
   // A digest of what the kernels of this run computed; the device is idle. It depends on the order

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "offsim/schedules/traffic.hpp"
 
@@ -58,6 +59,10 @@ void Buffers::allocate(const op::Allocate& allocation) {
   state.alive = true;
   state.written = {};
   if (buffer.place == Place::Disk) return disk_.remove(allocation.buffer.index);
+  if (is_in_ring(buffer)) {
+    state.data = state.block.data = take_from_ring(buffer);
+    return;
+  }
   const bool on_device = buffer.place == Place::Device;
   state.block =
       pool_for(allocation.buffer).acquire(buffer.bytes, on_device ? allocation.stream : kComputeStream);
@@ -75,7 +80,8 @@ void Buffers::free(BufferId buffer) {
   const Buffer& described = program_.buffers[buffer];
   const bool is_read = !described.tensors.empty() || described.contents != Contents::Listed;
   if (poison_stream_.valid() && described.place == Place::Device && is_read) poison(state);
-  if (described.place != Place::Disk) pool_for(buffer).give_back(state.block, state.hold_for);
+  if (described.place != Place::Disk && !is_in_ring(described))
+    pool_for(buffer).give_back(state.block, state.hold_for);
   state.alive = false;
   state.block = {};
   state.hold_for.clear();
@@ -212,6 +218,12 @@ void Buffers::load(BufferId buffer) {
     to = std::copy_n(weights_.of(tensor), workload_.tensors[tensor].bytes.count(), to);
 }
 
+std::byte* Buffers::take_from_ring(const Buffer& view) {
+  State& ring = alive(view.inside);
+  if (ring.head + view.bytes > program_.buffers[view.inside].bytes) ring.head = {};
+  return ring.block.data + std::exchange(ring.head, ring.head + view.bytes).count();
+}
+
 void Buffers::poison(State& state) {
   PoolBlock& block = state.block;
   if (block.data == nullptr) return;
@@ -228,13 +240,17 @@ void Buffers::copy_piece(const op::HostCopy& copy, Bytes from, Bytes to, Bytes b
   if (bytes == Bytes()) return;
   const std::byte* source = alive(copy.from).data;
   std::byte* target = alive(copy.to).block.data;
-  if (program_.buffers[copy.from].place == Place::Disk) {
-    disk_.read(copy.from.index, from, target + to.count(), bytes);
-  } else if (program_.buffers[copy.to].place == Place::Disk) {
-    disk_.write(copy.to.index, to, source + from.count(), bytes);
-  } else {
-    backend_.host_copy(target + to.count(), source + from.count(), bytes);
-  }
+  const auto work = [=, this] {
+    if (program_.buffers[copy.from].place == Place::Disk) {
+      disk_.read(copy.from.index, from, target + to.count(), bytes);
+    } else if (program_.buffers[copy.to].place == Place::Disk) {
+      disk_.write(copy.to.index, to, source + from.count(), bytes);
+    } else {
+      backend_.host_copy(target + to.count(), source + from.count(), bytes);
+    }
+  };
+  if (!copy.stream.valid()) return work();
+  backend_.run_on_cpu(work, Nanoseconds(), copy.stream);
 }
 
 }  // namespace offsim

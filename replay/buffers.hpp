@@ -44,6 +44,7 @@ class Buffers {
     std::vector<StreamId> hold_for;  // from record_stream or, on the host, from queued copies
     std::vector<StreamId> used_on;
     Bytes written;  // of state, from its start
+    Bytes head;     // of a ring: where its latest view ends
   };
 
   Pool& pool_for(BufferId buffer);
@@ -51,6 +52,7 @@ class Buffers {
   // Of a range within its whole tensor.
   [[nodiscard]] Bytes start_of(TensorId tensor, SlicesId range) const;
   void load(BufferId buffer);
+  std::byte* take_from_ring(const Buffer& view);
   void poison(State& state);
   void copy_piece(const op::HostCopy& copy, Bytes from, Bytes to, Bytes bytes);
 

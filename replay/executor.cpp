@@ -126,14 +126,20 @@ void Executor::copy(const op::Copy& copy) {
 }
 
 void Executor::host_copy(const op::HostCopy& copy) {
-  if (tracer_) {
-    const Buffer& from = program_.buffers[copy.from];
-    const Buffer& to = program_.buffers[copy.to];
-    const bool disk = from.place == Place::Disk || to.place == Place::Disk;
-    tracer_->open(disk ? SpanKind::Disk : SpanKind::Pin, to.name, std::min(from.bytes, to.bytes));
+  if (!tracer_) return buffers_.host_copy(copy);
+  const Buffer& from = program_.buffers[copy.from];
+  const Buffer& to = program_.buffers[copy.to];
+  const SpanKind kind = from.place == Place::Disk || to.place == Place::Disk ? SpanKind::Disk : SpanKind::Pin;
+  const Bytes bytes = std::min(from.bytes, to.bytes);
+  if (copy.stream.valid()) {
+    tracer_->open_on(copy.stream, kind, to.name, bytes);
+    buffers_.host_copy(copy);
+    tracer_->close_on(copy.stream);
+  } else {
+    tracer_->open(kind, to.name, bytes);
+    buffers_.host_copy(copy);
+    tracer_->close();
   }
-  buffers_.host_copy(copy);
-  if (tracer_) tracer_->close();
 }
 
 void Executor::launch(const op::Launch& launch, const Body& body) {

@@ -46,7 +46,7 @@ Footprint footprint_of(const Workload& workload, const Program& program) {
   Table<BufferId, StreamId> cache_of(program.buffers.size());  // none: takes no memory now
   const auto allocate = [&](BufferId id, StreamId stream) {
     const Buffer& buffer = program.buffers[id];
-    if (buffer.place == Place::Disk) return;
+    if (buffer.place == Place::Disk || is_in_ring(buffer)) return;
     cache_of[id] = buffer.place == Place::Device ? stream : kComputeStream;
     Usage& used = usage[memory_for(buffer.place)];
     used.live.add(buffer.bytes);

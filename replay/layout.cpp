@@ -75,18 +75,26 @@ Program without_arenas(Program program) {
   const auto separate = [&](Body& body) {
     for (Op& each : body.ops) {
       auto* allocate = std::get_if<op::Allocate>(&each);
-      if (allocate == nullptr || !program.buffers[allocate->buffer].anywhere) continue;
+      if (allocate == nullptr) continue;
+      if (const Buffer& view = program.buffers[allocate->buffer]; !view.anywhere || is_in_ring(view))
+        continue;
       const StreamId unused(program.streams.size() + 1 + caches.size());
       allocate->stream = caches.try_emplace(program.buffers[allocate->buffer].inside, unused).first->second;
     }
   };
   separate(program.setup);
   for (Body& body : program.bodies) separate(body);
+  std::map<BufferId, Bytes> largest_in_ring;
   for (Buffer& buffer : program.buffers) {
+    if (is_in_ring(buffer)) {
+      largest_in_ring[buffer.inside] = std::max(largest_in_ring[buffer.inside], buffer.bytes);
+      continue;
+    }
     if (buffer.inside.valid()) program.buffers[buffer.inside].bytes = Bytes();
     buffer.inside = {};
     buffer.anywhere = false;
   }
+  for (const auto& [ring, bytes] : largest_in_ring) program.buffers[ring].bytes += bytes;
   return program;
 }
 

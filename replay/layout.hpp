@@ -35,7 +35,12 @@ Table<BufferId, char> borrowed_buffers(const Program& program);
 
 // Gives each view a block of its own from the replay's pool, and its arena no memory. The hazard
 // check has judged the offsets, and lets any freed block be reused, so the waits hold either way.
-// Views that lie anywhere in an arena take blocks only from each other.
+// Views that lie anywhere in an arena take blocks only from each other. The reader's ring
+// stays, and grows by its largest view, so that none has to be split at its end.
 Program without_arenas(Program program);
+
+inline bool is_in_ring(const Buffer& buffer) {
+  return buffer.inside.valid() && buffer.place != Place::Device;
+}
 
 }  // namespace offsim

@@ -8,9 +8,9 @@ RunTracer::RunTracer(Backend& backend, const Program& program) : backend_(backen
   builder_.timeline.source = "replayed on " + backend.device();
   host_ = builder_.add_track(TrackKind::Host, "host");
   for (const StreamId stream : program.streams.ids()) {
-    streams_.add(stream == program.cpu_stream
-                     ? builder_.add_track(TrackKind::Engine, "CPU")
-                     : builder_.add_track(TrackKind::Stream, program.streams[stream]));
+    const TrackKind kind = stream == program.reader_stream ? TrackKind::Host : TrackKind::Stream;
+    streams_.add(stream == program.cpu_stream ? builder_.add_track(TrackKind::Engine, "CPU")
+                                              : builder_.add_track(kind, program.streams[stream]));
   }
   host_origin_ = std::chrono::steady_clock::now();
   origin_ = stamp(kComputeStream);
@@ -28,10 +28,10 @@ void RunTracer::close() {
 
 void RunTracer::open_on(StreamId stream, SpanKind kind, const std::string& name, Bytes bytes) {
   backend_.push_range(name);
-  queued_.push_back(
-      {.call = kind == SpanKind::CpuKernel ? SpanId() : builder_.add_call(host_, kind, now(), {}),
-       .span = builder_.add({{.track = streams_[stream], .kind = kind, .bytes = bytes}, name}),
-       .start = stamp(stream)});
+  const bool on_gpu = builder_.timeline.track_order[streams_[stream]].kind == TrackKind::Stream;
+  queued_.push_back({.call = on_gpu ? builder_.add_call(host_, kind, now(), {}) : SpanId(),
+                     .span = builder_.add({{.track = streams_[stream], .kind = kind, .bytes = bytes}, name}),
+                     .start = stamp(stream)});
 }
 
 void RunTracer::close_on(StreamId stream) {

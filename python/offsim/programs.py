@@ -16,6 +16,7 @@ _CELLS = {
     "record_stream": ("buffer", "stream"),
     "copy": ("source", "buffer", "stream", "blocking"),
     "host_copy": ("source", "buffer"),
+    "read": ("source", "buffer"),
     "record_event": ("event", "stream"),
     "stream_wait": ("stream", "event"),
     "host_wait_event": ("event",),

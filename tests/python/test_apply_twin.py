@@ -34,6 +34,7 @@ PLANS = [
     {"pass_resident": ["embed"], "resident": ["blocks.0.linear"], "buffer": "8KiB"},
     {"pageable": ["blocks.0"], "disk": ["blocks.1"], "groups": [["blocks.1"]]},
     {"policy": "prefetch"},
+    {"pageable": ["blocks.0", "embed"], "disk": ["blocks.1", "blocks.2"], "read_ahead": 1000},
 ]
 VIEWS = [lambda it: it.data, lambda it: it.detach(), lambda it: it[1:], lambda it: it.detach().data[:2]]
 

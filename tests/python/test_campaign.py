@@ -31,17 +31,20 @@ def commands_of(part, folder):
     return done.returncode, [(int(limit), words) for limit, *words in lines]
 
 
-@pytest.mark.parametrize("part", ["apply", "language", "replay", "hooks"])
+@pytest.mark.parametrize("part", ["apply", "language", "replay", "reader", "hooks"])
 def test_a_part_is_commands_that_the_program_knows_and_ends_within_ten_minutes(part, tmp_path):
     _, commands = commands_of(part, tmp_path)
     assert commands[0][1] == ["offsim", "calibrate", "-o", "machine.json"]
     assert sum(limit + 5 for limit, _ in commands) <= 600
     assert len(list((tmp_path / "out").iterdir())) <= 8
     for _, (program, command, workload, *options) in commands[1:]:
-        assert (program, options[-3:]) == ("offsim", ["--machine", "machine.json", "--json"])
+        assert (program, options[-3], options[-1]) == ("offsim", "--machine", "--json")
+        assert (tmp_path / "out" / options[-2]).exists()
         known = run(command, "--help").stdout.replace(",", " ").split()
         assert {word for word in options if word.startswith("-")} <= set(known)
         schedule = options[options.index("-s") + 1] if "-s" in options else "resident"
+        if schedule.endswith(".json"):
+            schedule = tmp_path / "out" / schedule
         assert run("check", workload, "--steps", 2, "-s", schedule).returncode == 0
 
 

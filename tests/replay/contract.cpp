@@ -186,6 +186,18 @@ void check_replay_contract(Backend& backend, const Machine& target) {
     CHECK(replay.passes[0].measured + replay.passes[1].measured == replay.measured);
   }
 
+  {
+    INFO("a reader stages weights from files and from pageable memory");
+    const Replay replay =
+        replayer.replay(lower(workload, plan_with_reader(100'000)), {.repeats = 1, .trace = true});
+    CHECK(replay.prediction.hazards.empty());
+    CHECK(replay.outputs_match);
+    const Table<TrackId, Track> tracks = tracks_of(replay.timeline);
+    CHECK(std::ranges::count_if(spans_of(replay.timeline), [&](const Span& span) {
+            return tracks[span.track].name == "measured reader";
+          }) == 2L * 5);
+  }
+
   INFO("a weight that is not on the device changes the output");
   Program absent = lower(workload, "resident");
   absent.bodies.front().reads.back().buffer = {};

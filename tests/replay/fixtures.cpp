@@ -15,4 +15,10 @@ Workload equal_blocks(int count, const std::string& bytes, double compute_ms, in
   return workload;
 }
 
+std::string plan_with_reader(int ring_bytes) {
+  return fmt::format(
+      R"({{"format": "offsim-plan", "version": 1, "pageable": "blocks.0", "disk": ["blocks.1", "blocks.2", "blocks.3", "blocks.4"], "read_ahead": {}}})",
+      ring_bytes);
+}
+
 }  // namespace offsim

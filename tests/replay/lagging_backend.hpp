@@ -9,7 +9,7 @@
 
 namespace offsim {
 
-enum class Lagging : std::uint8_t { CopyStreams, ComputeStream };
+enum class Lagging : std::uint8_t { CopyStreams, FirstCopyStream, ComputeStream };
 
 // The host back end's copies and kernels in a fixed, extreme order: a lagging stream runs nothing
 // until something waits for it, and the others run at once. So a race always has the same winner.
@@ -97,7 +97,11 @@ class LaggingBackend : public Backend {
   void enqueue(StreamId stream, std::function<void()> work) {
     streams_[stream].queue.push_back(std::move(work));
     ++streams_[stream].issued;
-    if ((stream == kComputeStream) != (lagging_ == Lagging::ComputeStream)) host_wait(stream);
+    if (!lags(stream)) host_wait(stream);
+  }
+  [[nodiscard]] bool lags(StreamId stream) const {
+    if (lagging_ == Lagging::FirstCopyStream) return stream == StreamId(1);
+    return (stream == kComputeStream) == (lagging_ == Lagging::ComputeStream);
   }
   void run_until(Position end) {
     for (Stream& stream = streams_[end.stream]; stream.run < end.position; ++stream.run) {

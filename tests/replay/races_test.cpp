@@ -108,6 +108,24 @@ TEST_CASE("leaving out any wait of a layer that is split between the GPU and the
   CHECK(waits == 4);
 }
 
+TEST_CASE("a reader that does not wait for room overwrites what a lagging upload has yet to read") {
+  const Workload workload = equal_blocks(5, "10kB", 0);
+  Program program = lower(workload, plan_with_reader(20'000));
+  LaggingBackend backend(Lagging::FirstCopyStream);
+  Replayer replayer(backend, workload, preset("ideal"), GENERATE(1.0, 0.0137));
+  CHECK(replayer.replay(program, kOnce).outputs_match);
+
+  for (Body& body : program.bodies) {
+    std::erase_if(body.ops, [&](const Op& each) {
+      const auto* wait = std::get_if<op::StreamWait>(&each);
+      return wait != nullptr && wait->stream == program.reader_stream;
+    });
+  }
+  const Replay unsafe = replayer.replay(program, kOnce);
+  CHECK(has(unsafe, HazardKind::Reuse));
+  CHECK_FALSE(unsafe.outputs_match);
+}
+
 TEST_CASE("a kernel that reads another expert than the one uploaded changes the output") {
   SplitLayer layer;
   layer.program.bodies.front().reads.front().slices = SlicesId(2);

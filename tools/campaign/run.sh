@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The GPU campaign: run.sh FOLDER PART... with the parts apply, language, replay, hooks and recorder.
+# The GPU campaign: run.sh FOLDER PART... with the parts apply, language, replay, reader, hooks and recorder.
 # A part ends within ten minutes and writes at most eight files. A command that fails does not stop the rest.
 set -uo pipefail
 
@@ -28,6 +28,18 @@ part_replay() {
   done
 }
 
+# A reader thread stages the weights: under `apply` with 2 GiB of pinned memory, and in a replay.
+part_reader() {
+  local home
+  python3 -c 'import json, sys; json.dump(json.load(sys.stdin) | {"pinned_limit_bytes": 2 << 30}, sys.stdout)' \
+    <machine.json >little-pinned.json
+  machine_file=little-pinned.json save 290 verify-reader verify flux-dev/transformer --memory 12GiB
+  for home in pageable disk; do
+    echo '{"format": "offsim-plan", "version": 1, "buffer": "1GiB", "read_ahead": "1GiB", "'$home'": "*"}' >$home.json
+    save 95 replay-$home replay flux-dev/transformer --backend cuda --steps 2 --repeats 3 -s $home.json
+  done
+}
+
 part_hooks() {
   save 240 verify-leaves verify flux-dev/transformer --memory 8GiB -s diffusers:offload_type=leaf_level,use_stream=true
   save 240 verify-sequential verify flux-dev/transformer --memory 20GiB --steps 2 -s accelerate-sequential
@@ -48,7 +60,7 @@ attempt() {
 # save SECONDS NAME WORD...: what `offsim WORD...` answers goes into NAME.json.
 save() {
   local machine=()
-  [[ ! -s machine.json ]] || machine=(--machine machine.json)
+  [[ ! -s machine.json ]] || machine=(--machine "${machine_file:-machine.json}")
   attempt "$1" offsim "${@:3}" "${machine[@]}" --json >"$2.json"
   [[ -s $2.json ]] || rm "$2.json"
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -122,15 +123,31 @@ class Event:
         self.gpu.watcher.waited(None)
 
 
+class HostThread(threading.local):
+    """What each of the host's threads has for itself."""
+
+    def __init__(self, default_stream: Stream) -> None:
+        self.clock: Clock = {}
+        self.stream = default_stream
+        self.is_watched = True
+
+
 class Streams:
     """A device that is as slow as it may be: nothing has ended until the host has waited for it."""
 
     def __init__(self) -> None:
         self.log: list[tuple[Any, ...]] = []
         self.watcher = Watcher()
-        self.host_clock: Clock = {}
         self.streams = [Stream(self, COMPUTE)]
-        self.current = self.streams[COMPUTE]
+        self.thread = HostThread(self.streams[COMPUTE])
+
+    @property
+    def host_clock(self) -> Clock:
+        return self.thread.clock
+
+    @property
+    def current(self) -> Stream:
+        return self.thread.stream
 
     def take_log(self) -> list[tuple[Any, ...]]:
         log, self.log = self.log, []
@@ -142,11 +159,11 @@ class Streams:
 
     @contextlib.contextmanager
     def on_stream(self, stream: Stream | None) -> Iterator[None]:
-        previous, self.current = self.current, stream or self.current
+        previous, self.thread.stream = self.current, stream or self.current
         try:
             yield
         finally:
-            self.current = previous
+            self.thread.stream = previous
 
     def has_ended(self, clock: Clock) -> bool:
         return all(time <= self.host_clock.get(stream, 0) for stream, time in clock.items())

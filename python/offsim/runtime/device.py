@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import warnings
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -25,12 +26,20 @@ def empty_bytes(size: int, device: torch.device | str = "cpu", pinned: bool = Fa
         return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned)
 
 
+class Worker(Protocol):
+    """A thread that issues some of the device's copies."""
+
+    def finish(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class Device:
     """The CPU: the same buffers and copies, in the order in which they are issued."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.pinned_bytes = self.uploaded_bytes = self.on_demand_bytes = 0
+        self.worker: Worker | None = None
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
@@ -39,8 +48,12 @@ class Device:
         return empty_bytes(size, self.device)
 
     def copy(self, target: Tensor, source: Tensor, stream: int, blocking: bool) -> None:
-        target.copy_(source, non_blocking=not blocking)
+        self.transfer(target, source, stream, blocking)
         self.uploaded_bytes += source.nbytes
+
+    def transfer(self, target: Tensor, source: Tensor, stream: int, blocking: bool) -> None:
+        """A copy that is not counted."""
+        target.copy_(source, non_blocking=not blocking)
 
     def pin(self, size: int, fill: Callable[[Tensor], None]) -> Tensor:
         """Host memory that stays page-locked until `close`, if the system allows it."""
@@ -60,6 +73,27 @@ class Device:
     def add_event(self) -> int:
         return 0
 
+    def as_current(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def mark(self, stream: int) -> torch.cuda.Event | None:
+        """An event that is never recorded again."""
+        return None
+
+    def join_streams(self) -> None:
+        if self.worker:
+            self.worker.finish()
+
+    def wait_until_idle(self) -> None:
+        if self.worker:
+            self.worker.finish()
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
+        self.worker = None
+
+    def wait_for_mark(self, stream: int, mark: torch.cuda.Event | None) -> None: ...
     def unpin(self, block: Tensor) -> None: ...
     def record_event(self, event: int, stream: int) -> None: ...
     def stream_wait(self, stream: int, event: int) -> None: ...
@@ -67,9 +101,6 @@ class Device:
     def host_wait_stream(self, stream: int) -> None: ...
     def record_stream(self, block: Tensor, stream: int) -> None: ...
     def empty_cache(self) -> None: ...
-    def join_streams(self) -> None: ...
-    def wait_until_idle(self) -> None: ...
-    def close(self) -> None: ...
 
 
 class CudaDevice(Device):
@@ -89,10 +120,10 @@ class CudaDevice(Device):
         with torch.cuda.stream(self._streams[stream]):
             return super().allocate(size, stream)
 
-    def copy(self, target: Tensor, source: Tensor, stream: int, blocking: bool) -> None:
+    def transfer(self, target: Tensor, source: Tensor, stream: int, blocking: bool) -> None:
         # Contiguous bytes on both sides make this one cudaMemcpyAsync, with no temporary.
         with torch.cuda.stream(self._streams[stream]):
-            super().copy(target, source, stream, blocking)
+            super().transfer(target, source, stream, blocking)
 
     def pin(self, size: int, fill: Callable[[Tensor], None]) -> Tensor:
         """PyTorch's pinned allocator would round the size up to a power of two."""
@@ -163,6 +194,20 @@ class CudaDevice(Device):
         self._streams[COMPUTE] = current
         return True
 
+    def as_current(self) -> contextlib.AbstractContextManager[object]:
+        """A new thread is on device 0, where leaving `torch.cuda.stream` would make a context."""
+        return torch.cuda.device(self.device)
+
+    def mark(self, stream: int) -> torch.cuda.Event | None:
+        # A thread that waits for a copy sleeps, and leaves its core to the others.
+        event = torch.cuda.Event(blocking=stream != COMPUTE)
+        event.record(self._streams[stream])
+        return event
+
+    def wait_for_mark(self, stream: int, mark: torch.cuda.Event | None) -> None:
+        if mark is not None:
+            self._streams[stream].wait_event(mark)
+
     def record_event(self, event: int, stream: int) -> None:
         self._events[event].record(self._streams[stream])
 
@@ -183,6 +228,7 @@ class CudaDevice(Device):
 
     def join_streams(self) -> None:
         """Whatever is issued later, on any stream, runs after all that was issued before."""
+        super().join_streams()
         compute, *others = self._streams
         for stream in others:
             compute.wait_stream(stream)
@@ -191,10 +237,12 @@ class CudaDevice(Device):
 
     def wait_until_idle(self) -> None:
         """An upload reads pinned memory when it runs, which can be long after it was issued."""
+        super().wait_until_idle()
         for stream in dict.fromkeys([*self._streams, torch.cuda.current_stream(self.device)]):
             stream.synchronize()
 
     def close(self) -> None:
+        super().close()
         for stream in self._streams:
             stream.synchronize()
         with torch.cuda.device(self.device):

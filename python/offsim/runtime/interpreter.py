@@ -10,6 +10,7 @@ from torch import Tensor
 from offsim.errors import InputError
 from offsim.runtime.device import COMPUTE, Device, empty_bytes
 from offsim.runtime.program import Action, Program, State
+from offsim.runtime.reader import Reader
 from offsim.runtime.slots import Slot
 from offsim.runtime.weights import Weight
 
@@ -72,7 +73,8 @@ class Interpreter:
         # For each allocation, the views into it and their slots, so that a steady pass makes none.
         self._views: dict[int, dict[int, Tensor]] = {}
         self._slots: dict[int, dict[tuple[int, int], Slot]] = {}
-        own = self.allocate, self.free, self.upload, self.bind, self.unbind, self.record_stream
+        self._reader: Reader | None = None
+        own = self.allocate, self.free, self.read, self.upload, self.bind, self.unbind, self.record_stream
         waits = device.stream_wait, device.host_wait_event, device.host_wait_stream
         methods: list[Callable[..., None]] = [*own, *waits, device.record_event, device.empty_cache]
         self._methods = {method.__name__: method for method in methods}
@@ -99,14 +101,20 @@ class Interpreter:
             if packed.isdisjoint(group) and all(tensor in program.homes for tensor in group):
                 self._pack(group)
                 packed.update(group)
+        if program.ring_bytes:
+            self._device.worker = self._reader = reader = Reader(self._device, program.ring_bytes)
+            for name in "record_event", "stream_wait", "host_wait_event", "host_wait_stream":
+                self._methods[name] = getattr(reader, name)
         self.reach(program.start)
         for buffer in program.reserves:
             self.allocate(buffer, COMPUTE)
             self.free(buffer)
 
     def reach(self, state: State, reload: bool = False) -> None:
-        """Gets to `state` from any other, with no host wait. `reload` trusts no earlier upload."""
+        """Gets to `state` from any other, with no wait for the device. `reload` trusts no earlier upload."""
         self.release_all()
+        if self._reader and self._reader.restart():
+            reload = True
         self._device.join_streams()
         wanted, bound = dict(state.allocated), dict(state.bound)
         unwanted = [buffer for buffer in reversed(self._blocks) if buffer not in wanted]
@@ -125,6 +133,8 @@ class Interpreter:
         for tensor, buffer in bound.items():
             self.bind(tensor, buffer)
         self._device.join_streams()
+        for buffer in state.staged:
+            self.read(buffer)
         self.is_in_step = True
 
     def forget_uploads(self, weight: Weight) -> None:
@@ -168,8 +178,19 @@ class Interpreter:
     def record_stream(self, buffer: int, stream: int) -> None:
         self._device.record_stream(self._blocks[self._owner(buffer)], stream)
 
-    def upload(self, buffer: int, stream: int, blocking: bool, staged: bool) -> None:
+    def read(self, buffer: int) -> None:
+        assert self._reader is not None
+        group = self._groups[buffer]
+        parts = [(0, self._packs[group])] if group in self._packs else self._parts(group)
+        self._reader.read(buffer, self._program.buffers[buffer]["bytes"], parts)
+
+    def upload(self, buffer: int, stream: int, blocking: bool, staged: bool, read: int | None = None) -> None:
+        """From the reader's buffer `read`, or else from the weights' homes."""
         group, target = self._groups[buffer], self._blocks[buffer]
+        if self._reader and read is not None:
+            self._reader.upload_staged(target, read, stream)
+            self._filled.add(buffer)
+            return
         source = self._packs.get(group)
         if staged:
             self._gather(group, source := self._device.staging_block(len(target)))
@@ -179,7 +200,12 @@ class Interpreter:
             self._gather(group, source := empty_bytes(len(target)))
         if len(source) < len(target):
             target = target[: len(source)]
-        self._device.copy(target, source, stream, blocking)
+        if self._reader and stream != COMPUTE:
+            self._reader.upload(target, source, stream)
+            if blocking:
+                self._reader.host_wait_stream(stream)
+        else:
+            self._device.copy(target, source, stream, blocking)
         self._filled.add(buffer)
 
     def bind(self, tensor: int, buffer: int) -> None:
@@ -274,8 +300,9 @@ class Interpreter:
     def clear(self) -> None:
         if self.pool:
             self.pool.clear()
-        for table in self._packs, self._blocks, self._views, self._slots, self.bound:
+        for table in self._packs, self._blocks, self._views, self._slots, self._methods, self.bound:
             table.clear()
+        self._reader = None
 
     def _make_resident(self, weight: Weight, slot: Slot) -> None:
         """What has its home cannot follow it to the device."""
@@ -301,10 +328,13 @@ class Interpreter:
         weight = self._weights[tensor]
         return weight.home.bytes() if weight.home and weight.fits() else None
 
+    def _parts(self, group: Group) -> list[tuple[int, Tensor]]:
+        parts = ((offset, self._planned_bytes(tensor)) for tensor, offset in self._offsets[group].items())
+        return [(offset, source) for offset, source in parts if source is not None]
+
     def _gather(self, group: Group, block: Tensor) -> None:
-        for tensor, offset in self._offsets[group].items():
-            if (source := self._planned_bytes(tensor)) is not None:
-                block[offset : offset + len(source)].copy_(source)
+        for offset, source in self._parts(group):
+            block[offset : offset + len(source)].copy_(source)
 
     def _pack(self, group: Group) -> None:
         size = sum(self._weights[tensor].planned_bytes for tensor in group)

@@ -4,8 +4,6 @@ from itertools import pairwise
 
 from offsim.runtime.program import Routine, Stage
 
-LONGEST_PERIOD = 4  # passes; guidance alternates two or three kinds
-
 
 class PassSelector:
     def __init__(self, stages: list[Stage]) -> None:
@@ -60,7 +58,7 @@ class PassSelector:
         last = len(passes) - 1
         if index < last:
             return passes[index]
-        for period in range(1, min(LONGEST_PERIOD, last - 1) + 1):
+        for period in range(1, last):
             first = last - period
             if self.are_neighbours(passes[last - 1], passes[first]):
                 return passes[first + (index - last) % period]

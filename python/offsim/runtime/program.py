@@ -24,6 +24,7 @@ class State:
     allocated: tuple[tuple[int, int], ...] = ()  # buffers with their streams, a view after what it lies in
     filled: frozenset[int] = frozenset()
     bound: frozenset[tuple[int, int]] = frozenset()  # tensors with the buffers that they point at
+    staged: tuple[int, ...] = ()  # buffers that the reader has been given, and that are yet to be uploaded
 
 
 @dataclass(eq=False)
@@ -63,6 +64,13 @@ class Program:
             )
         self.buffers: list[Json] = lowered["buffers"]
         self.homes = self._find_homes(lowered)
+        rings = (
+            row["inside"] for row in self.buffers if row["place"] != "device" and row["inside"] is not None
+        )
+        self.ring_bytes: int = next((self.buffers[ring]["bytes"] for ring in rings), 0)  # of the reader
+        self._reader: int | None = lowered.get("reader_stream")
+        records = (op for body in lowered["bodies"] for op in body if op[0] == "record_event")
+        self._read_events = {event for _, event, stream in records if stream == self._reader}
         self.residents: dict[int, int] = {}  # tensors, with the buffers that hold them for good
         self.start = self._routine("", lowered["setup"], State()).after
         # Blocks that the set-up leaves in PyTorch's cache, for the activations.
@@ -133,7 +141,11 @@ class Program:
     def _action(self, op: Action) -> Action | None:
         """Weights keep their place on the host, so nothing is copied back or moved there."""
         name = op[0]
-        if name in ("host_copy", "read") or (
+        if name == "allocate" and op[2] == self._reader:
+            return "read", op[1]
+        if self._is_readers_own(op):
+            return None
+        if name == "host_copy" or (
             name in ("allocate", "free", "record_stream") and not self._is_device(op[1])
         ):
             return None
@@ -142,8 +154,19 @@ class Program:
         _, source, target, stream, blocking = op
         if not self._is_device(target):
             return ("host_wait_stream", stream) if blocking else None  # what follows may rely on the wait
+        if self.buffers[source]["inside"] is not None:
+            return "upload", target, stream, blocking, False, source
         is_pinned = all(self.homes.get(tensor) == "pinned" for tensor in self.buffers[target]["tensors"])
         return "upload", target, stream, blocking, self.buffers[source]["place"] == "pinned" and not is_pinned
+
+    def _is_readers_own(self, op: Action) -> bool:
+        """Reader orders its reads and their uploads in the same way, but also after a departure."""
+        match op:
+            case "stream_wait", stream, event:
+                return stream == self._reader or event in self._read_events
+            case ("record_event", event, _) | ("host_wait_event", event):
+                return event in self._read_events
+        return bool(op[0] == "read")
 
     def _is_device(self, buffer: int) -> bool:
         return bool(self.buffers[buffer]["place"] == "device")
@@ -153,16 +176,21 @@ class Program:
         steps: list[tuple[Marker, list[Action]]] = []
         last_reads: dict[int, int] = {}  # the step after which a tensor was last read
         last_busy = 0
+        staged = dict.fromkeys(before.staged)
         for index, (marker, own, reads) in enumerate(self._steps(body)):
             steps.append((marker, own))
             last_busy = index if own else last_busy
             for name, buffer, *rest in [
-                action for action in own if action[0] in ("allocate", "upload", "free")
+                action for action in own if action[0] in ("allocate", "read", "upload", "free")
             ]:
                 if name == "allocate":
                     allocated[buffer] = rest[0]
+                elif name == "read":
+                    staged[buffer] = None
                 elif name == "upload":
                     filled.add(buffer)
+                    for source in rest[3:]:
+                        del staged[source]
                 else:
                     del allocated[buffer]
                     filled.discard(buffer)
@@ -183,17 +211,22 @@ class Program:
                         ("bind", tensor, buffer)
                     )
                 last_reads[tensor] = index
-        after = State(tuple(allocated.items()), frozenset(filled), frozenset(bound.items()))
+        after = State(tuple(allocated.items()), frozenset(filled), frozenset(bound.items()), tuple(staged))
         return Routine(entry, before, before if after == before else after, steps)
 
 
 def without_wasted_uploads(actions: list[Action]) -> list[Action]:
     """For markers that the model has skipped: nothing reads a buffer that is also freed among them."""
     freed: set[int] = set()
+    unused: set[int] = set()  # of the reader's buffers
     kept = []
     for action in reversed(actions):
         if action[0] == "free":
             freed.add(action[1])
-        if action[0] != "upload" or action[1] not in freed:
+        if action[0] == "upload" and action[1] in freed:
+            unused.update(action[5:])
+        elif action[0] == "read" and action[1] in unused:
+            unused.remove(action[1])
+        else:
             kept.append(action)
     return kept[::-1]

@@ -18,6 +18,7 @@ from observe_offload.fake_cuda.device import Device
 from observe_offload.fake_cuda.kernels import Kernels
 from observe_offload.fake_cuda.placement import CPU, GPU, ByteBlocks, ShownDevices
 from observe_offload.fake_cuda.torch_api import replacements
+from offsim.runtime.reader import Reader
 
 __all__ = ["CPU", "GPU", "FakeCuda"]
 
@@ -25,10 +26,19 @@ __all__ = ["CPU", "GPU", "FakeCuda"]
 class FakeCuda(Device):
     @contextlib.contextmanager
     def installed(self) -> Iterator[FakeCuda]:
+        def serve_watched(reader: Reader) -> None:
+            torch._C._push_on_torch_dispatch_stack(Kernels(self))  # a mode holds for one thread
+            try:
+                serve(reader)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
+
+        serve = Reader._serve
         placement = ShownDevices(self) if self.shows_devices else ByteBlocks(self)
         with contextlib.ExitStack() as stack:
             for target, replacement in replacements(self).items():
                 stack.enter_context(mock.patch(f"torch.{target}", replacement))
+            stack.enter_context(mock.patch.object(Reader, "_serve", serve_watched))
             for context in (torch.no_grad(), Kernels(self), placement):
                 stack.enter_context(context)
             yield self

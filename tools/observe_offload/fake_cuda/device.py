@@ -32,7 +32,6 @@ class Device(Streams):
         self.last_error = 0  # which the next launch reports and clears
         self.device_bytes = self.peak_device_bytes = 0
         self.compute_streams = {COMPUTE}  # whose pools also give out activations
-        self.is_watching = True
         self.makes_tensors_on_device = False  # torch.set_default_device
         self.computed_on_device: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = (
             weakref.WeakKeyDictionary()
@@ -53,11 +52,11 @@ class Device(Streams):
 
     @contextlib.contextmanager
     def unobserved(self) -> Iterator[None]:
-        previous, self.is_watching = self.is_watching, False
+        previous, self.thread.is_watched = self.thread.is_watched, False
         try:
             yield
         finally:
-            self.is_watching = previous
+            self.thread.is_watched = previous
 
     def flag(self, hazard: str, weight: int | None = None) -> None:
         self.hazards.append(hazard)
@@ -253,7 +252,10 @@ class Device(Streams):
     def unregister(self, address: int) -> int:
         if not self.has_ended({it.number: it.clock.get(it.number, 0) for it in self.streams[1:]}):
             self.flag("unregistered while copies may run")
-        del self.registered[address]
+        end = address + self.registered.pop(address)
+        for access in list(self._queued_reads):  # another thread may get the same addresses
+            if address <= access.first < end:
+                del self._queued_reads[access]
         return 0
 
 

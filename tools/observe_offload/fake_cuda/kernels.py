@@ -32,7 +32,7 @@ class Kernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         gpu, kwargs = self.gpu, kwargs or {}
-        if not gpu.is_watching:
+        if not gpu.thread.is_watched:
             return func(*args, **kwargs)
         if func is aten.copy_.default and gpu.transfer(args[0], args[1], not any(args[2:])):
             return func(*args, **kwargs)

@@ -38,7 +38,7 @@ class Placement(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if any(map(has_own_handler, types)) and torch._C._is_torch_function_enabled():
             return NotImplemented  # so that the subclass goes first, with this mode still in force
-        if not self.gpu.is_watching:
+        if not self.gpu.thread.is_watched:
             return func(*args, **(kwargs or {}))
         return self.call(func, args, dict(kwargs or {}))
 

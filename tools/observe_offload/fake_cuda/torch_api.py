@@ -31,7 +31,7 @@ def replacements(gpu: Device) -> dict[str, Any]:
             super().__init__(gpu)
 
     def set_stream(stream: Stream) -> None:
-        gpu.current = stream
+        gpu.thread.stream = stream
 
     def set_default_device(device: object) -> None:
         gpu.makes_tensors_on_device = is_cuda(device)
