@@ -47,6 +47,7 @@ std::string decode_text(std::string_view bytes) {
   if (encoding != kEncodings[rapidjson::kUTF8]) return to_utf8(encoding, bytes);
   // Line by line, so that a row pasted in from elsewhere does not garble the others.
   std::string text;
+  text.reserve(bytes.size());
   while (!bytes.empty()) {
     const std::string_view line = bytes.substr(0, std::min(bytes.find('\n'), bytes.size() - 1) + 1);
     const bool is_utf8 = u8_check(reinterpret_cast<const std::uint8_t*>(line.data()), line.size()) == nullptr;

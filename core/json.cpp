@@ -8,7 +8,6 @@
 #include <nlohmann/json.hpp>
 
 #include "offsim/core/encoding.hpp"
-#include "offsim/core/ids.hpp"
 #include "offsim/core/json_tree.hpp"
 #include "offsim/core/text.hpp"
 
@@ -16,7 +15,8 @@ namespace offsim {
 namespace {
 
 bool same_but_for_case(std::string_view one, std::string_view other) {
-  return one.size() == other.size() && (one == other || lowercase(one) == lowercase(other));
+  const auto lower = [](char letter) { return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter; };
+  return std::ranges::equal(one, other, {}, lower, lower);
 }
 
 // "RTX 4090" and "rtx-4090" are one choice.
@@ -36,37 +36,43 @@ bool share_a_word(std::string_view key, std::string_view valid) {
 }
 
 // Searching on error spares every successful read from carrying its path.
-std::string path_to(const JsonNode* from, const JsonNode* wanted) {
+std::string path_to(const JsonTree& tree, const JsonNode* wanted) {
   std::string path;
-  while (from != wanted) {
+  for (const JsonNode* node = &tree.root(); node != wanted;) {
+    const bool is_member = node->kind == JsonNode::kObject;
     std::size_t position = 0;
-    for (from = from->first_child(); from->next() <= wanted; from = from->next()) ++position;
-    path += from->key ? "." + *from->key : fmt::format("[{}]", position);
+    for (node = node->first_child(); node->next() <= wanted; node = node->next()) ++position;
+    path += is_member ? "." + tree.key(*node) : fmt::format("[{}]", position);
   }
   return path;
 }
 
 template <class Number>
-std::optional<Number> number_in(const JsonNode& node) {
-  if (const auto* whole = std::get_if<std::int64_t>(&node.value)) return static_cast<Number>(*whole);
-  if (const auto* number = std::get_if<Number>(&node.value)) return *number;
-  const auto* quoted = std::get_if<const std::string*>(&node.value);
-  if (!quoted) return std::nullopt;
-  const std::string_view text = trim(**quoted);
+std::optional<Number> number_in(const JsonTree& tree, const JsonNode& node) {
+  if (node.kind == JsonNode::kCount || node.kind == JsonNode::kInteger)
+    return static_cast<Number>(tree.integer(node));
+  if constexpr (std::is_floating_point_v<Number>) {
+    if (node.kind == JsonNode::kReal) return tree.real(node);
+  }
+  if (node.kind != JsonNode::kText) return std::nullopt;
+  const std::string_view text = trim(tree.text(node));
   Number number{};
   const auto [rest, failure] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (failure != std::errc() || rest != text.data() + text.size()) return std::nullopt;
   return number;
 }
 
-Json json_of(const JsonNode& node) {
-  Json json = std::visit(
-      Overloaded{[](std::monostate) { return Json(); }, [](const std::string* text) { return Json(*text); },
-                 [](JsonNode::List) { return Json::array(); },
-                 [](JsonNode::Object) { return Json::object(); }, [](auto plain) { return Json(plain); }},
-      node.value);
+Json json_of(const JsonTree& tree, const JsonNode& node) {
+  if (node.kind == JsonNode::kNull) return {};
+  if (node.kind == JsonNode::kBoolean) return node.content != 0;
+  if (node.kind == JsonNode::kReal) return tree.real(node);
+  if (node.kind == JsonNode::kText) return tree.text(node);
+  if (node.kind < JsonNode::kList) return tree.integer(node);
+  const bool is_object = node.kind == JsonNode::kObject;
+  Json json = is_object ? Json::object() : Json::array();
   for (const JsonNode* child = node.first_child(); child != node.next(); child = child->next()) {
-    (child->key ? json[*child->key] : json.emplace_back()) = json_of(*child);
+    Json& place = is_object ? json[tree.key(*child)] : json.emplace_back();
+    place = json_of(tree, *child);
   }
   return json;
 }
@@ -103,10 +109,10 @@ void JsonFile::expect_format(std::string_view format, int newest) const {
   }
 }
 
-Json JsonValue::to_json() const { return json_of(*value_); }
+Json JsonValue::to_json() const { return json_of(*file_->tree_, *value_); }
 
 std::string JsonValue::place() const {
-  const std::string path = path_to(&file_->tree_->root(), value_);
+  const std::string path = path_to(*file_->tree_, value_);
   return fmt::format("{}: {}", file_->origin_,
                      path.empty() ? "the top level" : path.substr(path.starts_with('.') ? 1 : 0));
 }
@@ -125,16 +131,17 @@ InputError JsonValue::expected(std::string_view wanted) const {
 
 std::optional<JsonValue> JsonValue::find(std::string_view key) const {
   if (!is_object()) throw expected("an object");
+  const JsonTree& tree = *file_->tree_;
   const JsonNode* found = nullptr;
   for (const JsonNode* member = value_->first_child(); member != value_->next(); member = member->next()) {
-    if (*member->key == key) {
-      if (found && *found->key == key) throw error(fmt::format("has {} twice; keep one", quote(key)));
+    if (tree.key(*member) == key) {
+      if (found && tree.key(*found) == key) throw error(fmt::format("has {} twice; keep one", quote(key)));
       found = member;
-    } else if (!found && same_but_for_case(*member->key, key)) {
+    } else if (!found && same_but_for_case(tree.key(*member), key)) {
       found = member;
     }
   }
-  if (!found || found->is<std::monostate>()) return std::nullopt;
+  if (!found || found->kind == JsonNode::kNull) return std::nullopt;
   return JsonValue(*file_, *found);
 }
 
@@ -147,7 +154,7 @@ std::vector<std::string> JsonValue::keys() const {
   if (!is_object()) throw expected("an object");
   std::vector<std::string> all;
   for (const JsonNode* member = value_->first_child(); member != value_->next(); member = member->next())
-    all.push_back(*member->key);
+    all.push_back(file_->tree_->key(*member));
   return all;
 }
 
@@ -166,7 +173,7 @@ std::vector<std::string> JsonValue::extra_keys(std::initializer_list<std::string
   std::vector<std::string> extra;
   if (!is_object()) return extra;  // its reader says so
   for (const JsonNode* member = value_->first_child(); member != value_->next(); member = member->next()) {
-    const std::string& key = *member->key;
+    const std::string& key = file_->tree_->key(*member);
     if (std::ranges::count(valid, key) > 0 ||
         std::ranges::any_of(valid, [&](std::string_view name) { return same_but_for_case(name, key); }))
       continue;
@@ -199,15 +206,17 @@ std::vector<JsonValue> JsonValue::items(std::size_t count) const {
   throw expected(fmt::format("a list of {}", count));
 }
 
-bool JsonValue::is_text() const { return value_->is<const std::string*>(); }
-bool JsonValue::is_object() const { return value_->is<JsonNode::Object>(); }
-bool JsonValue::is_list() const { return value_->is<JsonNode::List>(); }
-bool JsonValue::is_number() const { return value_->is<std::int64_t>() || value_->is<double>(); }
-bool JsonValue::is_boolean() const { return value_->is<bool>(); }
+bool JsonValue::is_text() const { return value_->kind == JsonNode::kText; }
+bool JsonValue::is_object() const { return value_->kind == JsonNode::kObject; }
+bool JsonValue::is_list() const { return value_->kind == JsonNode::kList; }
+bool JsonValue::is_number() const {
+  return value_->kind >= JsonNode::kCount && value_->kind <= JsonNode::kReal;
+}
+bool JsonValue::is_boolean() const { return value_->kind == JsonNode::kBoolean; }
 
 const std::string& JsonValue::text() const {
   if (!is_text()) throw expected("text");
-  return *std::get<const std::string*>(value_->value);
+  return file_->tree_->text(*value_);
 }
 
 std::size_t JsonValue::choice(const std::vector<std::string>& names) const {
@@ -220,21 +229,21 @@ std::size_t JsonValue::choice(const std::vector<std::string>& names) const {
 }
 
 bool JsonValue::boolean() const {
-  if (is_boolean()) return std::get<bool>(value_->value);
+  if (is_boolean()) return value_->content != 0;
   if (!is_text()) throw expected("true or false");
   return choice({"false", "true", "no", "yes", "off", "on"}) % 2 == 1;
 }
 
 double JsonValue::number() const {
-  const auto value = number_in<double>(*value_);
+  const auto value = number_in<double>(*file_->tree_, *value_);
   if (!value || !std::isfinite(*value) || *value < 0) throw expected("a number that is not negative");
   return *value;
 }
 
 std::int64_t JsonValue::integer(std::int64_t least, std::int64_t most) const {
-  auto value = number_in<std::int64_t>(*value_);
+  auto value = number_in<std::int64_t>(*file_->tree_, *value_);
   if (!value) {  // 1e9 and 12.0 are whole numbers too, as far as a double counts exactly
-    const auto real = number_in<double>(*value_);
+    const auto real = number_in<double>(*file_->tree_, *value_);
     if (real && *real == std::floor(*real) && std::abs(*real) < 9e15)
       value = static_cast<std::int64_t>(*real);
   }

@@ -24,6 +24,12 @@ TEST_CASE("letter case and quotation marks do not change a value") {
   CHECK(root["kind"].choice({"pageable", "pinned"}) == 1);
 }
 
+TEST_CASE("numbers of every size keep their value") {
+  const std::string text =
+      "[0,4294967295,4294967296,-1,9223372036854775807,0.5,1e+300,true,false,null,[],{}]";
+  CHECK(dump_json(JsonFile(text, "f.json").root().to_json(), -1) == text);
+}
+
 TEST_CASE("an exact key wins over one in another case") {
   const JsonFile file(R"({"A": 1, "a": 2})", "f.json");
   CHECK(file.root()["a"].integer() == 2);
@@ -47,6 +53,8 @@ TEST_CASE("JSON that is empty, cut short or too deep says which") {
   CHECK_THROWS_WITH(JsonFile(" \n", "f.json"), Says("is empty"));
   CHECK_THROWS_WITH(JsonFile(R"({"a": "b\)", "f.json"), Says("not valid JSON"));
   CHECK_THROWS_WITH(JsonFile("[1] /*", "f.json"), Says("not valid JSON"));
+  CHECK_THROWS_WITH(JsonFile("[1,\n-Infinity]", "f.json"), Says("line 2 has Infinity"));
+  CHECK_THROWS_WITH(JsonFile("```json\n{}\n```", "f.json"), Says("Markdown fence"));
   CHECK_NOTHROW(JsonFile(std::string(200, '[') + std::string(200, ']'), "f.json"));
   CHECK_THROWS_WITH(JsonFile(std::string(201, '['), "f.json"), Says("limit of 200"));
 }
