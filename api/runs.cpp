@@ -10,6 +10,7 @@
 #include "offsim/profiler/analysis/run_workload.hpp"
 #include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/load_run.hpp"
+#include "offsim/profiler/measured_run.hpp"
 #include "offsim/replay/calibration/device_names.hpp"
 #include "offsim/workloads/load.hpp"
 
@@ -50,7 +51,7 @@ Timeline read_run(const std::string& path, Context& context) {
 }
 
 Timeline read_run_with_gpu_work(const std::string& path, Context& context) {
-  Timeline run = recorded::load_run(path);
+  Timeline run = recorded::measured_run(recorded::load_run(path));
   if (!run.has_gpu_work()) {
     throw InputError(path + ": CPU-only: a run file with no GPU work; record a program that uses CUDA");
   }

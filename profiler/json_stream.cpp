@@ -79,8 +79,8 @@ class MendedText {
   std::size_t bytes_without_token_ = 0;
 };
 
-struct Relay : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Relay> {
-  Relay(MendedText& from, JsonListener& to, const std::string& name)
+struct ListenerAdapter : rapidjson::BaseReaderHandler<rapidjson::UTF8<>, ListenerAdapter> {
+  ListenerAdapter(MendedText& from, JsonListener& to, const std::string& name)
       : text(from), listener(to), origin(name) {}
 
   // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): RapidJSON calls these by name
@@ -166,11 +166,11 @@ std::optional<std::int64_t> scaled_decimal(std::string_view text, std::int64_t s
 
 void read_json(InputStream& input, JsonListener& listener) {
   MendedText text(input);
-  Relay relay(text, listener, input.origin());
+  ListenerAdapter adapter(text, listener, input.origin());
   const rapidjson::ParseResult result =
       rapidjson::Reader()
           .Parse<rapidjson::kParseNumbersAsStringsFlag | rapidjson::kParseNanAndInfFlag |
-                 rapidjson::kParseTrailingCommasFlag>(text, relay);
+                 rapidjson::kParseTrailingCommasFlag>(text, adapter);
   if (!result.IsError() || listener.has_enough) return;
   if (text.is_exhausted()) {
     throw InputError(

@@ -253,9 +253,13 @@ Counts count_recorded(const Activity& activity, const Dependencies& dependencies
   Counts counts;
   for (const Operation& operation : activity.operations()) {
     if (!operation.crosses_link()) continue;
-    const bool is_upload = operation.kind == SpanKind::Upload;
-    (is_upload ? counts.h2d_bytes : counts.d2h_bytes) += operation.bytes;
-    ++(is_upload ? counts.h2d_copies : counts.d2h_copies);
+    if (operation.kind == SpanKind::Upload) {
+      counts.h2d_bytes += operation.bytes;
+      ++counts.h2d_copies;
+    } else {
+      counts.d2h_bytes += operation.bytes;
+      ++counts.d2h_copies;
+    }
   }
   Table<StreamId, char> computes(activity.run().streams.size());
   for (const Kernel& kernel : activity.run().kernels) computes[kernel.stream] = 1;

@@ -16,6 +16,14 @@ namespace {
 constexpr double kRefutingLateness = 0.005;
 // A less likely guess must leave at most this share of a likelier one's misfit.
 constexpr double kClearlyBetter = 0.8;
+// Guesses that miss the end of the run by this share of it are wrong. Public traces show up to 0.8% with
+// every wait known.
+constexpr double kRefutingEnd = 0.02;
+
+struct Reading {
+  Dependencies dependencies;
+  Misfit misfit;
+};
 
 // offsim's own timelines name the kernel that reads each upload, in place of the waits between streams.
 void add_named_readers(const Activity& activity, Dependencies& dependencies) {
@@ -31,8 +39,8 @@ void add_named_readers(const Activity& activity, Dependencies& dependencies) {
 }
 
 // The host's own waits tell which guess is right, if any is.
-Dependencies with_best_guess(const Activity& activity, const Latencies& latencies,
-                             const UnnamedWaits& unnamed, const Dependencies& known) {
+Reading with_best_guess(const Activity& activity, const Latencies& latencies, const UnnamedWaits& unnamed,
+                        const Dependencies& known) {
   Dependencies without = known;
   const Misfit misfit_without = find_host_waits(activity, latencies, unnamed, without);
   const Nanoseconds length = activity.run().calls.back().end - activity.run().calls.front().start;
@@ -50,7 +58,7 @@ Dependencies with_best_guess(const Activity& activity, const Latencies& latencie
     best = std::move(trial);
     least = misfit;
   }
-  return best ? std::move(*best) : std::move(without);
+  return best ? Reading{std::move(*best), least} : Reading{std::move(without), misfit_without};
 }
 
 // A wait between streams that is missing shows as unexplained time in the host's next sync. Before later
@@ -98,9 +106,14 @@ Dependencies find_dependencies(const Activity& activity, UnknownWaits unknown_wa
     find_host_waits(activity, latencies, unnamed, result);
     return result;
   }
-  result = with_best_guess(activity, latencies, unnamed, result);
-  move_last_wait_to_gpu(activity, result);
-  return result;
+  Reading guessed = with_best_guess(activity, latencies, unnamed, result);
+  if (guessed.misfit.at_end > kLongestLatency + Nanoseconds::rounded(kRefutingEnd * activity.span().real())) {
+    infer_stream_waits(activity, result);
+    if (find_host_waits(activity, latencies, unnamed, result).at_end * 2 < guessed.misfit.at_end)
+      return result;
+  }
+  move_last_wait_to_gpu(activity, guessed.dependencies);
+  return std::move(guessed.dependencies);
 }
 
 std::vector<std::string> describe_unknowns(const Activity& activity, const Unknowns& unknowns) {

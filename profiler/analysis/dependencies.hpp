@@ -65,7 +65,8 @@ struct Dependencies {
   Unknowns unknowns;
 };
 
-// How to treat a stream's wait whose event the trace does not name.
+// How to treat a stream's wait whose event the trace does not name. Guesses that miss the run's end give way
+// to the starts, if those explain it better.
 enum class UnknownWaits : std::uint8_t { GuessFromCalls, InferFromStarts };
 
 // To tell what a call waited for, this estimates when work ran from the host's times and the durations.

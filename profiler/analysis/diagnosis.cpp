@@ -101,10 +101,15 @@ std::vector<HostSyncs> group_syncs(const Activity& activity, const Dependencies&
     if (step.wait != WaitKind::None) waits[step.call] = step.wait;
   }
   std::map<std::pair<std::string_view, WaitKind>, HostSyncs> by_name;
+  Table<ThreadId, Nanoseconds> waits_until(activity.run().threads.size());
   for (const auto& [id, kind] : waits) {
+    const Call& call = activity.run().calls[id];
+    if (call.end <= waits_until[call.thread] && call.start < call.end)
+      continue;  // offsim's own timelines show why a call waited
+    waits_until[call.thread] = std::max(waits_until[call.thread], call.end);
     HostSyncs& syncs = by_name[{activity.name_of(id), kind}];
     ++syncs.count;
-    syncs.time += activity.run().calls[id].end - activity.run().calls[id].start;
+    syncs.time += call.end - call.start;
   }
   for (const HostStep& step : dependencies.steps) {
     if (!step.poll.awaited.valid()) continue;

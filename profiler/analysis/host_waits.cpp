@@ -61,6 +61,7 @@ class WaitFinder {
       }
       ++step;
     }
+    total_misfit_.at_end = misfit_at_end();
     return total_misfit_;
   }
 
@@ -73,6 +74,16 @@ class WaitFinder {
   [[nodiscard]] std::int64_t process_of(const Call& call) const { return run_.threads[call.thread].process; }
   [[nodiscard]] static Nanoseconds tolerance(const Call& call) {
     return kLongestLatency + Nanoseconds::rounded(kDriftShare * (call.end - call.start).real());
+  }
+
+  [[nodiscard]] Nanoseconds misfit_at_end() const {
+    Nanoseconds estimated, recorded;
+    for (const OperationId id : activity_.operations().ids()) {
+      if (!activity_[id].call.valid()) continue;
+      estimated = std::max(estimated, estimate_.end_of({id}));
+      recorded = std::max(recorded, activity_[id].end);
+    }
+    return std::max(estimated, recorded) - std::min(estimated, recorded);
   }
 
   void find_own_launch_times() {

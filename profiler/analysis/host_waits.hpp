@@ -7,8 +7,9 @@ namespace offsim::recorded {
 
 // By how much the estimated ends of awaited work miss the returns of the calls that waited.
 struct Misfit {
-  Nanoseconds early;  // a dependency may be missing
-  Nanoseconds late;   // a dependency must be wrong, since a call cannot return before its work ends
+  Nanoseconds early;   // a dependency may be missing
+  Nanoseconds late;    // a dependency must be wrong, since a call cannot return before its work ends
+  Nanoseconds at_end;  // between the estimated and the recorded end of the last work; no part of the total
 
   void add(Nanoseconds lateness) {
     if (lateness > Nanoseconds()) {

@@ -105,11 +105,10 @@ class UploadedWorkload {
       uploads[layers_.owner[kernel]].push_back(activity_[upload].bytes);
     workload_.assumptions.emplace_back(
         found.guessed > 0 ? "the trace does not show what waits for some uploads, so each counts as weights "
-                            "of the next layer to "
-                            "run, though it may be a later layer's prefetch; --model gives the true sizes"
+                            "of the next layer to run, though it may be a later layer's prefetch; --model "
+                            "gives the true sizes"
                           : "each upload counts as weights of the first layer that waits for it; weights "
-                            "that stayed on the "
-                            "device are unknown, and --model gives them");
+                            "that stayed on the device are unknown, and --model gives them");
     return uploads;
   }
 
@@ -136,11 +135,10 @@ class UploadedWorkload {
     }
     // Uploads before one layer only are the input, or the whole model at once.
     if (total < kLargeCopy || large < 2) {
-      throw InputError(
-          fmt::format("{}: its layers upload no weights, so their sizes are unknown; give a recording of the "
-                      "model (the meta "
-                      "device will do) with --model FILE, or use simulate --schedule as-recorded",
-                      origin_));
+      throw InputError(fmt::format(
+          "{}: its layers upload no weights, so their sizes are unknown; give a recording of the "
+          "model (the meta device will do) with --model FILE, or use simulate --schedule as-recorded",
+          origin_));
     }
   }
 
@@ -261,8 +259,7 @@ LayerCalls require_layers(const Activity& activity, std::string_view origin) {
   if (!layers.thread.valid()) {
     throw InputError(
         fmt::format("{}: no module or NVTX range holds GPU work, so its layers are unknown; profile with "
-                    "with_stack=True or "
-                    "NVTX ranges, or use simulate --schedule as-recorded",
+                    "with_stack=True or NVTX ranges, or use simulate --schedule as-recorded",
                     origin));
   }
   return layers;

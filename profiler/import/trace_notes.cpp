@@ -75,8 +75,7 @@ void add_notes_on_gaps(Timeline& run) {
   if (std::ranges::none_of(run.ranges, [](const Range& range) { return range.role <= RangeRole::Module; })) {
     run.notes.emplace_back(
         "the trace has no module or NVTX ranges, so no layers are known; profile with with_stack=True, or "
-        "use "
-        "offsim.annotate(model) under nsys");
+        "use offsim.annotate(model) under nsys");
   }
 }
 

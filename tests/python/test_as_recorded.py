@@ -91,19 +91,35 @@ def test_turns_that_contradict_the_waits_still_give_an_answer(tmp_path):
     assert result("show", tmp_path / "trace.json")["critical_path"]["uploads_s"] == takes(20)
 
 
+@pytest.mark.parametrize("syncs", [False, True])
+def test_a_wait_that_no_guess_finds_is_inferred_where_the_end_of_the_run_shows_it(tmp_path, syncs):
+    trace = Trace(sync_records=False)
+    trace.kernel(10)
+    trace.stream_waits(COPY, trace.record(COMPUTE))
+    trace.kernel(1)  # hides which stream waited
+    trace.kernel(20, COPY)
+    if syncs:
+        trace.sync_device()
+    check_totals(trace, tmp_path, {"": 30, "--compute-scale 2": 60})
+    assert rebuilt(trace.save(tmp_path))["reconstruction"]["inferred_stream_waits"] == 1
+
+
 def test_waits_that_name_no_event_give_a_range_that_holds_the_truth(tmp_path):
-    def range_of(sync_records, *options):
+    def saved(sync_records):
         trace = Trace(sync_records)
+        trace.upload(1000 * MB, 40, COPY + 1)  # ends last, so the run's end says nothing of the wait
         trace.kernel(10)
         trace.stream_waits(COPY, trace.record(COMPUTE))
-        trace.kernel(1)  # hides which stream waited
+        trace.kernel(1)
         trace.kernel(20, COPY)
-        return rebuilt(trace.save(tmp_path), *options)["range_s"]
+        return trace.save(tmp_path)
 
-    assert range_of(True) == [takes(30), takes(30)]
-    assert range_of(False) == [takes(20), takes(30)]
-    assert range_of(False, "--compute-scale", 2) == [takes(40), takes(60)]
-    assert "(20.0 ms to 30.0 ms)" in run("simulate", tmp_path / "trace.json", "-s", "as-recorded").stdout
+    assert rebuilt(saved(True), "--compute-scale", 2)["range_s"] == [takes(60), takes(60)]
+    path = saved(False)
+    assert rebuilt(path, "--compute-scale", 2)["range_s"] == [takes(40), takes(60)]
+    assert "(40.0 ms to 60.0 ms)" in run("simulate", path, "-s", "as-recorded", "--compute-scale", 2).stdout
+    inferred = result("simulate", path, "-s", "as-recorded:infer_waits=true", "--compute-scale", 2)
+    assert inferred["total_s"] == takes(60)
 
 
 def test_a_simulated_upload_still_waits_for_its_buffer(tmp_path):
@@ -193,21 +209,6 @@ def test_a_guess_that_the_host_refutes_is_dropped(tmp_path):
     found = rebuilt(trace.save(tmp_path))
     assert found["total_s"] == takes(10)
     assert found["reconstruction"]["guessed_stream_waits"] == 0
-
-
-def test_a_wait_that_no_guess_finds_still_counts_and_is_reported(tmp_path):
-    trace = Trace(sync_records=False)
-    trace.kernel(10)
-    trace.stream_waits(COPY, trace.record(COMPUTE))
-    trace.kernel(1)  # hides which stream waited
-    trace.kernel(20, COPY)
-    trace.sync_device()
-    path = trace.save(tmp_path)
-    found = rebuilt(path)
-    assert found["total_s"] == takes(30)
-    assert found["reconstruction"]["unexplained_wait_s"] == takes(10)
-    inferred = result("simulate", path, "-s", "as-recorded:infer_waits=true", "--compute-scale", 2)
-    assert inferred["total_s"] == takes(60)
 
 
 def test_a_pageable_upload_holds_the_host_and_a_faster_link_does_not_help_it(tmp_path):

@@ -162,3 +162,23 @@ def test_the_layer_order_of_a_real_model_is_its_own():
     order = result("show", SHARED / "tl_h100_bert.json.gz")["layer_order"]
     names = [row["name"] for row in order if row["name"].startswith(("BertEmbeddings", "BertLayer"))]
     assert names == ["BertEmbeddings_0", *(f"BertLayer_{index}" for index in range(4))]
+
+
+def test_a_replays_file_counts_what_was_measured_and_not_its_prediction_too(table, tmp_path):
+    path = tmp_path / "run.json"
+    options = "-s", "prefetch:depth=0", "--gpu", "ideal", "--link", "1GB/s", "--steps", 2, "-o", path
+    result("replay", table, *options, "--scale", 0.01, "--repeats", 1)
+    shown = result("show", path)
+    # Four blocks, in each of two passes.
+    assert (shown["kernels"], shown["copies"], len(shown["step_times"])) == (8, 8, 2)
+    compared = {each["metric"]: each["new"] for each in result("compare", path, path)["findings"]}
+    assert (compared["kernels"], compared["h2d_copies"]) == (8, 8)
+    assert result("simulate", path, "-s", "as-recorded")["passes"][0]["h2d_copies"] == 8
+
+
+def test_a_simulated_wait_for_the_launch_queue_counts_once(tmp_path):
+    table, path = tmp_path / "long.csv", tmp_path / "run.json"
+    table.write_text("name,bytes,compute_ms\n" + "".join(f"blocks.{n},1000,1\n" for n in range(3000)))
+    result("simulate", table, "-s", "resident", "--gpu", "rtx-4090", "--steps", 1, "-o", path)
+    waits = result("show", path)["host_syncs"]
+    assert 1.5 < sum(each["time_s"] for each in waits) < 3.1  # the host cannot wait for longer than the run
