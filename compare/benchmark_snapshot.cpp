@@ -35,7 +35,7 @@ struct RowName {
 };
 
 // Older releases mark an aggregate only by the ending of its name, which a benchmark's own name may have too.
-RowName name_of_row(const JsonValue& row, const std::multiset<std::string>& names) {
+RowName name_of_row(const JsonValue& row, const std::multiset<std::string_view>& names) {
   const std::string& name = row["name"].text();
   RowName given{row.find("run_name") ? row["run_name"].text() : name, text_under(row, "aggregate_name")};
   const std::string type = text_under(row, "run_type");
@@ -98,14 +98,16 @@ Snapshot benchmark_snapshot(const JsonValue& report) {
                snapshot.machine);
   }
   const std::vector<JsonValue> rows = report["benchmarks"].items();
-  std::multiset<std::string> names;
+  std::multiset<std::string_view> names;
   for (const JsonValue& row : rows) names.insert(row["name"].text());
   std::map<std::string, Namesakes> benchmarks;
   for (const JsonValue& row : rows) add_benchmark_row(row, name_of_row(row, names), benchmarks);
   if (benchmarks.empty()) throw report["benchmarks"].error("has no benchmark that ran; check the filter");
-  for (const auto& [name, namesakes] : benchmarks) {
+  while (!benchmarks.empty()) {
+    const auto benchmark = benchmarks.extract(benchmarks.begin());  // which makes room for its cases
+    const std::string& name = benchmark.key();
     int number = 0;
-    for (const auto& namesake : namesakes) {
+    for (const auto& namesake : benchmark.mapped()) {
       const BenchmarkRuns& runs = namesake.second;
       Case& added = snapshot.cases[++number == 1 ? name : fmt::format("{} ({})", name, number)];
       if (!runs.failure.empty()) {

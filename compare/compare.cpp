@@ -49,15 +49,16 @@ Finding judge_problems(const std::string& kind, const Problems& before, const Pr
   Finding finding{.metric = kind};
   const auto note_missing = [&](const Problems& from, const Problems& in, Verdict verdict,
                                 const char* state) {
-    std::vector<std::string> messages;
+    std::vector<std::string> layers, messages;
     for (const auto& [key, problem] : from) {
       if (in.contains(key)) continue;
-      if (!problem.layer.empty()) finding.layers.push_back(problem.layer);
+      if (!problem.layer.empty()) layers.push_back(problem.layer);
       const bool names_layer = problem.message.find(problem.layer) != std::string::npos;
       messages.push_back(names_layer ? problem.message : problem.layer + ": " + problem.message);
     }
     if (messages.empty()) return false;
     finding.verdict = verdict;
+    finding.layers = layer_list(std::move(layers));
     finding.detail = fmt::format("{}: {}", state, join_few(messages, 1));
     return true;
   };
@@ -75,13 +76,16 @@ struct SnapshotPair {
   Snapshot before, after;
 };
 
-std::size_t count_measured(const std::vector<SnapshotPair>& pairs) {
-  std::size_t count = 0;
+std::vector<const Metric*> measured_in(const std::vector<SnapshotPair>& pairs, Snapshot SnapshotPair::*side) {
+  std::vector<const Metric*> times;
   for (const SnapshotPair& pair : pairs) {
-    for (const auto& entry : pair.after.cases)
-      count += std::ranges::count(entry.second.metrics, Rule::Measured, &Metric::rule);
+    for (const auto& entry : (pair.*side).cases) {
+      for (const Metric& metric : entry.second.metrics) {
+        if (metric.rule == Rule::Measured) times.push_back(&metric);
+      }
+    }
   }
-  return count;
+  return times;
 }
 
 Finding added_finding(std::string subject) {
@@ -143,20 +147,21 @@ std::vector<std::string> figures_gone(const Case& before, const Case& after) {
 
 class PairComparer {
  public:
-  PairComparer(const SnapshotPair& pair, std::size_t tests, Comparison& comparison)
-      : pair_(pair), tests_(tests), comparison_(comparison) {}
+  PairComparer(SnapshotPair pair, const MeasuredTimes& times, Comparison& comparison)
+      : pair_(std::move(pair)), times_(times), comparison_(comparison) {}
 
   void run() {
     warn_of_conditions();
     bool has_common_case = false;
-    for (const auto& [name, after] : pair_.after.cases) {
+    for (auto& [name, after] : pair_.after.cases) {
       const auto before = pair_.before.cases.find(name);
       if (before == pair_.before.cases.end()) {
         comparison_.findings.push_back(added_finding(subject_of(name)));
         check_added_case(subject_of(name), after, comparison_);
       } else {
         has_common_case = true;
-        compare_case(subject_of(name), before->second, after);
+        // The cases give way to their findings.
+        compare_case(subject_of(name), std::exchange(before->second, {}), std::exchange(after, {}));
       }
     }
     for (const auto& entry : pair_.before.cases) {
@@ -197,6 +202,7 @@ class PairComparer {
   void compare_case(const std::string& subject, const Case& before, const Case& after) {
     const auto add = [&](Finding finding) {
       finding.subject = subject;
+      if (finding.layers) finding.layers = *layer_lists_.insert(finding.layers).first;
       comparison_.findings.push_back(std::move(finding));
     };
     for (Finding& finding : judge_failures(before, after)) add(std::move(finding));
@@ -207,14 +213,14 @@ class PairComparer {
       const bool are_single = before.call_orders.size() == 1 && after.call_orders.size() == 1;
       const auto earlier = are_single ? before.call_orders.begin() : before.call_orders.find(component);
       if (earlier == before.call_orders.end()) continue;
-      Finding finding = judge_call_order(earlier->second, order);
+      Finding finding = judge_call_order(earlier->second.calls(), order.calls());
       if (!are_single) finding.metric += " of " + component;
       add(std::move(finding));
     }
     for (const Metric& metric : after.metrics) {
       const auto earlier = std::ranges::find(before.metrics, metric.name, &Metric::name);
       const bool is_matched = earlier != before.metrics.end();
-      Finding finding = judge_metric(is_matched ? *earlier : metric, metric, comparison_.limits, tests_);
+      Finding finding = judge_metric(is_matched ? *earlier : metric, metric, comparison_.limits, times_);
       const bool is_calibrated = metric.rule == Rule::Predicted && metric.unit == Unit::Seconds;
       if (!is_matched) unmatched_.insert(metric.name);
       if (finding.verdict == Verdict::Unusable || (is_matched && (!is_calibrated || has_same_calibration())))
@@ -224,8 +230,13 @@ class PairComparer {
     for (const std::string& name : figures_gone(before, after)) add(missing_finding(subject, name));
   }
 
-  const SnapshotPair& pair_;
-  std::size_t tests_;
+  struct ByContent {
+    bool operator()(const LayerList& one, const LayerList& other) const { return *one < *other; }
+  };
+
+  SnapshotPair pair_;
+  MeasuredTimes times_;
+  std::set<LayerList, ByContent> layer_lists_;
   Comparison& comparison_;
   std::set<std::string> unmatched_;
 };
@@ -294,8 +305,9 @@ Comparison compare_paths(const Document& before, const Document& after, const Li
   } else {
     pairs.push_back(read_pair("", before, after));
   }
-  const std::size_t tests = count_measured(pairs);
-  for (const SnapshotPair& pair : pairs) PairComparer(pair, tests, comparison).run();
+  const MeasuredTimes times =
+      survey_times(measured_in(pairs, &SnapshotPair::before), measured_in(pairs, &SnapshotPair::after));
+  for (SnapshotPair& pair : pairs) PairComparer(std::move(pair), times, comparison).run();
   return comparison;
 }
 

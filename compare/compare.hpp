@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,13 +30,17 @@ struct Limits {
   bool fail_on_change = false;
 };
 
+// Findings that name the same layers share them, as those of a sweep's rows do.
+using LayerList = std::shared_ptr<const std::vector<std::string>>;
+LayerList layer_list(std::vector<std::string> layers);
+
 struct Finding {
   std::string subject;  // the file and the case, where there are several
   std::string metric;
   Verdict verdict = Verdict::Unchanged;
   Unit unit = Unit::Count;
   std::optional<double> before, after;
-  std::vector<std::string> layers;  // that changed, the largest change first
+  LayerList layers;  // that changed, the largest change first; may be null
   std::string detail;
   std::optional<double> p_value;  // two-sided
   std::vector<double> samples_before, samples_after;
@@ -42,7 +48,7 @@ struct Finding {
 
 struct Comparison {
   Limits limits;
-  std::vector<Finding> findings;
+  std::deque<Finding> findings;
   std::vector<std::string> warnings;
 
   [[nodiscard]] Verdict verdict() const;
@@ -54,9 +60,18 @@ struct Comparison {
 
 bool is_finite(const Metric& metric);
 
-// `tests` is how many measured times the whole comparison judges.
-Finding judge_metric(const Metric& before, const Metric& after, const Limits& limits, std::size_t tests = 1);
-Finding judge_call_order(const std::vector<std::string>& before, const std::vector<std::string>& after);
+// All the measured times of one comparison.
+struct MeasuredTimes {
+  std::size_t count = 1;
+  double usual_noise = 0;  // the standard deviation of a sample's logarithm; 0 if unknown
+};
+
+MeasuredTimes survey_times(const std::vector<const Metric*>& before, const std::vector<const Metric*>& after);
+
+Finding judge_metric(const Metric& before, const Metric& after, const Limits& limits,
+                     const MeasuredTimes& all = {});
+Finding judge_call_order(const std::vector<std::string_view>& before,
+                         const std::vector<std::string_view>& after);
 
 // Two files, or two folders whose files are paired by name.
 Comparison compare_paths(const Document& before, const Document& after, const Limits& limits);

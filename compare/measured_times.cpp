@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "offsim/compare/rank_test.hpp"
 
@@ -15,6 +16,11 @@ constexpr double kFactorBeyondDoubt = 2;
 // much, divided by their number less two. tests/benchmarks/compare_rates.cpp measures the false alarms.
 constexpr double kSpreadsOfNoise = 4;
 constexpr double kUnseenNoise = 0.2;
+// Fewer times do not show what noise is usual, and rarely raise a false alarm.
+constexpr std::size_t kFewestTimesToSurvey = 10;
+constexpr std::size_t kMostSamplesSurveyed = 10;  // of one time, which must not outweigh the others
+// The median distance between two normal samples, in standard deviations: 0.6745 times the root of 2.
+constexpr double kMedianDistance = 0.954;
 
 std::size_t count_runs(const Metric& metric) {
   return metric.aggregate ? metric.aggregate->runs : metric.samples.size();
@@ -46,6 +52,20 @@ bool exceeds_noise(const Metric& before, const Metric& after, double factor) {
          std::log(factor) > kSpreadsOfNoise * spread_of(before, after) + kUnseenNoise / freedom;
 }
 
+// Among many noisy times, some have samples that lie close together, and apart from the other side's, by
+// chance. Whether the shift is more than the usual noise would give to any of them.
+bool stands_out(const Metric& before, const Metric& after, double factor, const Limits& limits,
+                const MeasuredTimes& all) {
+  if (all.usual_noise <= limits.measured_tolerance) return true;
+  const auto variance_of_median = [](const Metric& metric) {
+    const auto runs = static_cast<double>(count_runs(metric));
+    return (runs > 2 ? std::numbers::pi / 2 : 1) / runs;
+  };
+  const double error = all.usual_noise * std::sqrt(variance_of_median(before) + variance_of_median(after));
+  const double p = std::erfc(std::log(factor) / error / std::numbers::sqrt2) / 2;
+  return p * static_cast<double>(all.count) <= limits.significance;
+}
+
 std::vector<double> scaled_samples(std::vector<double> samples, double factor) {
   for (double& sample : samples) sample *= factor;
   return samples;
@@ -62,7 +82,25 @@ bool shown_within_tolerance(const std::vector<double>& before, const std::vector
 
 }  // namespace
 
-Finding judge_measured(const Metric& before, const Metric& after, const Limits& limits, std::size_t tests) {
+MeasuredTimes survey_times(const std::vector<const Metric*>& before,
+                           const std::vector<const Metric*>& after) {
+  std::vector<double> distances;
+  for (const auto* side : {&before, &after}) {
+    for (const Metric* metric : *side) {
+      const std::vector<double>& samples = metric->samples;
+      for (std::size_t at = 1; at < std::min(samples.size(), kMostSamplesSurveyed); ++at) {
+        if (const double distance = std::abs(std::log(samples[at] / samples[at - 1]));
+            std::isfinite(distance))
+          distances.push_back(distance);
+      }
+    }
+  }
+  const bool is_known = after.size() >= kFewestTimesToSurvey && distances.size() >= 2 * kFewestTimesToSurvey;
+  return {after.size(), is_known ? median(std::move(distances)) / kMedianDistance : 0};
+}
+
+Finding judge_measured(const Metric& before, const Metric& after, const Limits& limits,
+                       const MeasuredTimes& all) {
   const double was = median(before.samples), is = median(after.samples);
   const RankTest test = rank_test(before.samples, after.samples);
   const double p = std::min(1.0, 2 * (is > was ? test.p_larger : test.p_smaller));
@@ -85,21 +123,25 @@ Finding judge_measured(const Metric& before, const Metric& after, const Limits& 
   const Verdict direction = direction_of(was, is, limits.measured_tolerance);
   const bool has_moved = direction != Verdict::Unchanged;
   const bool has_doubled = has_moved && std::max(was, is) >= kFactorBeyondDoubt * std::min(was, is);
-  if (const std::string& doubt = after.doubt.empty() ? before.doubt : after.doubt; !doubt.empty()) {
-    if (has_doubled && is > was) return conclude(direction, "at least twice as slow, though " + doubt);
-    return conclude(Verdict::Inconclusive, doubt);
+  if (const std::string_view doubt = after.doubt.empty() ? before.doubt : after.doubt; !doubt.empty()) {
+    if (has_doubled && is > was)
+      return conclude(direction, fmt::format("at least twice as slow, though {}", doubt));
+    return conclude(Verdict::Inconclusive, std::string(doubt));
   }
 
   const double least_p = 2 * smallest_p(before.samples.size(), after.samples.size());
   const bool can_rank = least_p <= limits.significance;
-  // The tests share the significance, but samples that do not overlap always count: otherwise a long list of
+  const double factor = std::max(was, is) / std::min(was, is);
+  const bool is_unusual = stands_out(before, after, factor, limits, all);
+  // The tests share the significance, but samples that do not overlap count: otherwise a long list of
   // benchmarks would hide a small shift in any of them.
-  const double level = std::max(limits.significance / static_cast<double>(tests), least_p);
+  const double level =
+      std::max(limits.significance / static_cast<double>(all.count), is_unusual ? least_p : 0);
   if (has_moved && can_rank && p <= level * (1 + kRoundingSlack)) return conclude(direction, ranked);
   if (has_doubled)
     return conclude(direction,
                     fmt::format("at least twice as {}, in {}", is > was ? "slow" : "fast", counts));
-  if (has_moved && exceeds_noise(before, after, std::max(was, is) / std::min(was, is)))
+  if (has_moved && (is_unusual || can_rank) && exceeds_noise(before, after, factor))
     return conclude(direction, "too large for the noise of " + counts);
   const bool is_steady = !has_moved && spread_of(before, after) <= limits.measured_tolerance;
   if (is_steady || shown_within_tolerance(before.samples, after.samples, limits))

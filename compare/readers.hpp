@@ -12,7 +12,7 @@ namespace offsim::gate {
 
 Snapshot result_snapshot(const JsonValue& result);
 Snapshot recording_snapshot(const Workload& workload, const JsonValue& file);
-Snapshot run_snapshot(const Timeline& run);
+Snapshot run_snapshot(Timeline loaded);
 Snapshot benchmark_snapshot(const JsonValue& report);
 
 // Copies the values under these keys, where present. Numbers keep six digits.
@@ -30,7 +30,6 @@ std::vector<JsonValue> items_under(const JsonValue& object, std::string_view key
 void add_run_failures(bool is_complete, std::int64_t exit_status, Case& added);
 
 // A metric that is the sum of its layers.
-Metric summed_metric(std::string name, Unit unit, std::map<std::string, double> layers,
-                     Rule rule = Rule::Exact);
+Metric summed_metric(std::string name, Unit unit, Parts layers, Rule rule = Rule::Exact);
 
 }  // namespace offsim::gate

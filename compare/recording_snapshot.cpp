@@ -8,36 +8,35 @@
 namespace offsim::gate {
 namespace {
 
-using ByLayer = std::map<std::string, double>;
-
-std::string own_name(const std::string& name) { return name.empty() ? "(root)" : name; }
+std::string own_name(std::string_view name) { return std::string(name.empty() ? "(root)" : name); }
 
 // Recordings of different lengths stay comparable.
-Metric per_pass(std::string name, Unit unit, ByLayer layers, std::int64_t passes, Rule rule = Rule::Exact) {
-  Metric metric = summed_metric(std::move(name) + "_per_pass", unit, std::move(layers), rule);
+Metric per_pass(std::string name, Unit unit, ByName layers, std::int64_t passes, Rule rule = Rule::Exact) {
+  Metric metric = summed_metric(std::move(name) + "_per_pass", unit, layers, rule);
   const auto divisor = static_cast<double>(std::max<std::int64_t>(1, passes));
   metric.value /= divisor;
-  for (auto& layer : metric.breakdowns.front().parts) layer.second /= divisor;
+  for (auto& layer : layers) layer.second /= divisor;
+  metric.breakdowns.front().parts = layers;
   return metric;
 }
 
 // One component's passes, with each step under the innermost module that runs it.
 struct PassTally {
   std::int64_t passes = 0;
-  ByLayer syncs, kernels, flops, kernel_seconds;
+  ByName syncs, kernels, flops, kernel_seconds;
   double peak_activations = 0;
-  std::vector<std::string> order;  // of each distinct sequence of calls, one after another
-  std::set<std::vector<std::string>> sequences;
+  CallOrder order;  // of each distinct sequence of calls, one after another
+  std::set<std::vector<std::string_view>> sequences;
 
   void add(const Workload& workload, const Pass& pass, std::int64_t calls) {
     const auto times = static_cast<double>(calls);
     std::vector<std::string> running{own_name("")};
-    std::vector<std::string> sequence;
+    std::vector<std::string_view> sequence;
     std::map<std::int32_t, double> slots;
     double live = 0;
     const Overloaded count{[&](const step::Enter& enter) {
                              running.push_back(own_name(workload.modules[enter.module].name));
-                             sequence.push_back(running.back());
+                             sequence.emplace_back(workload.modules[enter.module].name);
                            },
                            [&](const step::Exit&) { running.pop_back(); },
                            [&](const step::Sync&) { syncs[running.back()] += times; },
@@ -54,7 +53,9 @@ struct PassTally {
                            },
                            [&](const step::Free& free) { live -= slots[free.slot]; }};
     for (const Step& step : pass.steps) std::visit(count, step);
-    if (sequences.insert(sequence).second) order.insert(order.end(), sequence.begin(), sequence.end());
+    if (sequences.insert(sequence).second) {
+      for (const std::string_view name : sequence) order.add(own_name(name));
+    }
     passes += calls;
   }
 };
@@ -74,7 +75,7 @@ PassTally tally_passes(const Workload& workload, ComponentId component) {
 }
 
 Metric component_weights(const Workload& workload, const Component& component) {
-  ByLayer bytes;
+  ByName bytes;
   std::set<TensorId> counted;
   for (const ModuleId id : component.modules) {
     for (const TensorId tensor : workload.modules[id].tensors) {
@@ -82,14 +83,14 @@ Metric component_weights(const Workload& workload, const Component& component) {
       bytes[own_name(workload.modules[id].name)] += workload.tensors[tensor].bytes.real();
     }
   }
-  return summed_metric("weight_bytes", Unit::Bytes, std::move(bytes));
+  return summed_metric("weight_bytes", Unit::Bytes, bytes);
 }
 
 // What a recording on a GPU adds: an offloader's copies, and the kernel time of each pass.
 void add_gpu_figures(const Workload& workload, const JsonValue& file, ComponentId id, const PassTally& tally,
                      Case& added) {
   const std::vector<ModuleId>& modules = workload.components[id].modules;
-  std::map<std::string, ByLayer> copies, bytes;
+  std::map<std::string, ByName> copies, bytes;
   for (const JsonValue& row : items_under(file, "transfers")) {
     if (row["component"].integer() != id.index) continue;
     const auto module = static_cast<std::size_t>(row["module"].integer(0, std::ssize(modules) - 1));
@@ -112,7 +113,7 @@ void add_gpu_figures(const Workload& workload, const JsonValue& file, ComponentI
 }
 
 Case compiled_case(const CompileObservations& observed) {
-  std::map<CompileEventKind, ByLayer> counts;
+  std::map<CompileEventKind, ByName> counts;
   for (const CompileEvent& event : observed.events) {
     std::string layer = event.component.empty() ? "(unknown layer)" : event.component;
     if (event.layer && !event.layer->empty()) layer += "." + *event.layer;
@@ -133,15 +134,15 @@ Snapshot recording_snapshot(const Workload& workload, const JsonValue& file) {
   snapshot.settings.insert(workload.settings.begin(), workload.settings.end());
   for (const ComponentId id : workload.components.ids()) {
     const Component& component = workload.components[id];
-    const PassTally tally = tally_passes(workload, id);
+    PassTally tally = tally_passes(workload, id);
     Case& added = snapshot.cases[component.name];
     added.metrics = {component_weights(workload, component),
                      per_pass("host_syncs", Unit::Count, tally.syncs, tally.passes),
                      per_pass("kernels", Unit::Count, tally.kernels, tally.passes, Rule::Noted),
                      per_pass("matmul_flops", Unit::Count, tally.flops, tally.passes, Rule::Predicted),
                      {"peak_activation_bytes", Rule::Predicted, Unit::Bytes, tally.peak_activations}};
-    added.call_orders[""] = tally.order;
     add_gpu_figures(workload, file, id, tally, added);
+    added.call_orders[""] = std::move(tally.order);
   }
   if (const auto observed = observed_compilation(workload))
     snapshot.cases["compiled passes"] = compiled_case(*observed);

@@ -138,7 +138,7 @@ Json finding_json(const Finding& finding) {
             {"verdict", name_of(finding.verdict)},
             {"old", or_null(finding.before)},
             {"new", or_null(finding.after)},
-            {"layers", finding.layers},
+            {"layers", finding.layers ? Json(*finding.layers) : Json::array()},
             {"detail", finding.detail}};
   if (!finding.p_value) return json;
   json["p_value"] = *finding.p_value;

@@ -29,8 +29,8 @@ constexpr std::array<CountField, 10> kCountFields{
      {"pin_bytes", Unit::Bytes, "h2d_bytes", "uploads of"},
      {"disk_read_bytes", Unit::Bytes, "h2d_bytes", "uploads of"}}};
 
-std::map<std::string, double> figures_by_name(const std::vector<JsonValue>& rows, std::string_view key) {
-  std::map<std::string, double> figures;
+ByName figures_by_name(const std::vector<JsonValue>& rows, std::string_view key) {
+  ByName figures;
   for (const JsonValue& row : rows) {
     const auto figure = row.find(key);
     const auto name = row.find("name");
@@ -39,40 +39,52 @@ std::map<std::string, double> figures_by_name(const std::vector<JsonValue>& rows
   return figures;
 }
 
-Breakdown by_layer(const JsonValue& result, std::string_view key, std::string label) {
-  return {std::move(label), figures_by_name(items_under(result, "layers"), key)};
-}
+// A result's `layers`. Each of their figures is read once, and shared by all the metrics that it locates.
+class LayerTable {
+ public:
+  explicit LayerTable(const JsonValue& result) : result_(result) {}
+
+  Breakdown by(const std::string& key, std::string_view label = "") {
+    const auto [entry, is_new] = read_.try_emplace(key);
+    if (is_new) entry->second = figures_by_name(items_under(result_, "layers"), key);
+    return {label, entry->second};
+  }
+
+ private:
+  JsonValue result_;
+  std::map<std::string, Parts> read_;
+};
 
 Breakdown by_stage(const JsonValue& prediction, std::string_view key) {
   const std::vector<JsonValue> stages = items_under(prediction, "stages");
-  return {"stage", stages.size() > 1 ? figures_by_name(stages, key) : std::map<std::string, double>(), false};
+  return {"stage", stages.size() > 1 ? figures_by_name(stages, key) : ByName(), false};
 }
 
 Breakdown by_cause(const JsonValue& prediction) {
-  Breakdown causes{.of_layers = false};
+  ByName causes;
   const auto split = prediction.find("time_split");
   for (const std::string& key : split ? split->keys() : std::vector<std::string>()) {
     std::string cause = key.substr(0, key.rfind('_'));
     std::ranges::replace(cause, '_', ' ');
-    causes.parts[cause] = (*split)[key].number();
+    causes[cause] = (*split)[key].number();
   }
-  return causes;
+  return {.parts = causes, .of_layers = false};
 }
 
-void add_predictions(const JsonValue& result, const JsonValue& prediction, Case& added) {
+void add_predictions(LayerTable& layers, const JsonValue& prediction, Case& added) {
   const auto add = [&](const char* key, Unit unit, std::vector<Breakdown> breakdowns) {
     if (const auto value = figure_under(prediction, key))
       added.metrics.push_back({key, Rule::Predicted, unit, *value, {}, std::move(breakdowns)});
   };
   add("total_s", Unit::Seconds,
-      {by_layer(result, "compute_s", "compute of"), by_cause(prediction), by_stage(prediction, "time_s")});
+      {layers.by("compute_s", "compute of"), by_cause(prediction), by_stage(prediction, "time_s")});
   add("step_s", Unit::Seconds, {});
   add("setup_s", Unit::Seconds, {});
   const bool is_timed = std::ranges::count(added.metrics, Unit::Seconds, &Metric::unit) > 0;
   if (is_timed && !figure_under(prediction, "total_s"))
     added.metrics.push_back({"total_s", Rule::Predicted, Unit::Seconds, kNoFigure});
   for (const char* key : {"peak_device_bytes", "peak_host_bytes", "pinned_bytes"})
-    add(key, Unit::Bytes, {by_layer(result, "weight_bytes", "weights of"), by_stage(prediction, key)});
+    add(key, Unit::Bytes, {layers.by("weight_bytes", "weights of"), by_stage(prediction, key)});
   if (const auto fits = prediction.find("fits")) {
     auto& misfits = added.problems["fits"];
     if (!fits->boolean()) misfits["fits"] = {.message = "does not fit in memory"};
@@ -80,7 +92,7 @@ void add_predictions(const JsonValue& result, const JsonValue& prediction, Case&
 }
 
 // A sweep's row has the sums of its passes in their place.
-void add_counts(const JsonValue& result, const JsonValue& prediction, Case& added) {
+void add_counts(LayerTable& layers, const JsonValue& prediction, Case& added) {
   std::vector<JsonValue> passes = items_under(prediction, "passes");
   if (const auto sums = prediction.find("counts"); sums && passes.empty()) passes.push_back(*sums);
   if (passes.empty()) return;
@@ -88,10 +100,10 @@ void add_counts(const JsonValue& result, const JsonValue& prediction, Case& adde
     if (!figure_under(passes.front(), field.key)) continue;
     Metric metric{.name = field.key, .unit = field.unit};
     for (const JsonValue& pass : passes) metric.value += figure_under(pass, field.key).value_or(kNoFigure);
-    Breakdown layers = by_layer(result, field.layer_key, field.layer_label);
-    if (layers.parts.empty() && field.unit == Unit::Bytes)
-      layers = by_layer(result, "weight_bytes", "weights of");
-    metric.breakdowns.push_back(std::move(layers));
+    Breakdown where = layers.by(field.layer_key, field.layer_label);
+    if (where.parts.rows().empty() && field.unit == Unit::Bytes)
+      where = layers.by("weight_bytes", "weights of");
+    metric.breakdowns.push_back(std::move(where));
     added.metrics.push_back(std::move(metric));
   }
   if (!figure_under(passes.front(), "peak_weight_bytes")) return;
@@ -131,8 +143,9 @@ void add_replay(const JsonValue& result, Case& added) {
   for (const JsonValue& sample : items_under(result, "measured_samples_s"))
     measured.samples.push_back(sample.number() / divisor);
   if (measured.samples.empty()) measured.samples = {total / divisor};
-  measured.breakdowns.push_back({.parts = figures_by_name(items_under(result, "groups"), "measured_s")});
-  for (auto& group : measured.breakdowns.back().parts) group.second /= divisor;
+  ByName groups = figures_by_name(items_under(result, "groups"), "measured_s");
+  for (auto& group : groups) group.second /= divisor;
+  measured.breakdowns.push_back({.parts = groups});
   // On an idle computer a host replay keeps close to its prediction. A busy one slows all repeats alike,
   // which the samples would show as a change.
   constexpr double kBusyHostFactor = 2;
@@ -145,12 +158,12 @@ void add_replay(const JsonValue& result, Case& added) {
 }
 
 // What `import` and `record` print.
-void add_run_summary(const JsonValue& result, Case& added) {
+void add_run_summary(const JsonValue& result, LayerTable& layers, Case& added) {
   for (const std::string key : {"kernels", "copies", "h2d_bytes", "d2h_bytes"}) {
     const Unit unit = key.ends_with("bytes") ? Unit::Bytes : Unit::Count;
     if (const auto count = figure_under(result, key))
       added.metrics.push_back(
-          {key, key == "kernels" ? Rule::Noted : Rule::Exact, unit, *count, {}, {by_layer(result, key, "")}});
+          {key, key == "kernels" ? Rule::Noted : Rule::Exact, unit, *count, {}, {layers.by(key)}});
   }
   added.metrics.push_back({"span_s", Rule::Measured, Unit::Seconds, 0, {result["span_ns"].number() / 1e9}});
   const auto complete = result.find("complete");
@@ -158,13 +171,13 @@ void add_run_summary(const JsonValue& result, Case& added) {
   add_run_failures(!complete || complete->boolean(), status ? status->integer() : 0, added);
 }
 
-void add_model(const JsonValue& result, Case& added) {
-  if (auto weights = by_layer(result, "weight_bytes", "").parts; !weights.empty())
+void add_model(const JsonValue& result, LayerTable& layers, Case& added) {
+  if (auto weights = layers.by("weight_bytes").parts; !weights.rows().empty())
     added.metrics.push_back(summed_metric("weight_bytes", Unit::Bytes, std::move(weights)));
   const auto orders = result.find("call_order");
   for (const std::string& component : orders ? orders->keys() : std::vector<std::string>()) {
-    std::vector<std::string>& order = added.call_orders[component];
-    for (const JsonValue& layer : (*orders)[component].items()) order.push_back(layer.text());
+    CallOrder& order = added.call_orders[component];
+    for (const JsonValue& layer : (*orders)[component].items()) order.add(layer.text());
   }
 }
 
@@ -180,9 +193,9 @@ Facts machine_facts(const JsonValue& result) {
   return facts;
 }
 
-void add_rows(const JsonValue& result, Snapshot& snapshot) {
+void add_rows(const JsonValue& result, LayerTable& layers, Snapshot& snapshot) {
   Case model;
-  add_model(result, model);
+  add_model(result, layers, model);
   if (!model.metrics.empty()) snapshot.cases["model"] = std::move(model);
   if (result["rows"].items().empty()) throw result["rows"].error("is empty; sweep a schedule that can run");
   for (const JsonValue& row : result["rows"].items()) {
@@ -191,11 +204,12 @@ void add_rows(const JsonValue& result, Snapshot& snapshot) {
     if (const auto settings = row.find("settings")) copy_facts(*settings, settings->keys(), shape);
     for (const auto& setting : shape) name += fmt::format(" {}={}", setting.first, setting.second);
     Case& added = snapshot.cases[name] = {};
-    add_predictions(result, row, added);
-    add_counts(result, row, added);
+    add_predictions(layers, row, added);
+    add_counts(layers, row, added);
     add_hazards(row, added);
     add_result_compilation(row, added);
     if (added.metrics.empty()) throw row.error("has no figure to compare, such as total_s");
+    added.metrics.shrink_to_fit();
   }
 }
 
@@ -232,25 +246,26 @@ Snapshot result_snapshot(const JsonValue& result) {
     add_verified_rows(result, snapshot);
     return snapshot;
   }
+  LayerTable layers(result);
   if (result.find("rows")) {
     snapshot.kind = "sweep";
-    add_rows(result, snapshot);
+    add_rows(result, layers, snapshot);
     return snapshot;
   }
   Case& only = snapshot.cases[""];
   if (result.find("span_ns") && !result.find("total_s")) {
     snapshot.kind = "summary of a run";
-    add_run_summary(result, only);
+    add_run_summary(result, layers, only);
     return snapshot;
   }
-  add_predictions(result, predicted, only);
-  add_counts(result, result, only);
+  add_predictions(layers, predicted, only);
+  add_counts(layers, result, only);
   if (only.metrics.empty()) {
     throw result.error("has no figure to compare; give the result of simulate, sweep, plan, check or replay");
   }
   add_hazards(result, only);
   add_result_compilation(result, only);
-  add_model(result, only);
+  add_model(result, layers, only);
   if (result.find("backend")) {
     snapshot.kind = "replay";
     if (!result.find("target")) snapshot.calibration = std::exchange(snapshot.machine, {});

@@ -7,6 +7,7 @@
 #include "offsim/compare/readers.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/analysis/step_times.hpp"
+#include "offsim/profiler/measured_run.hpp"
 #include "offsim/profiler/summary.hpp"
 
 namespace offsim::gate {
@@ -25,7 +26,7 @@ bool is_host_wait(const recorded::Sync& sync) {
 }
 
 void add_run_counts(const Timeline& run, Case& added) {
-  std::map<std::string, std::map<std::string, double>> counts;
+  std::map<std::string, ByName> counts;
   for (const recorded::Kernel& kernel : run.kernels) ++counts["kernels"][run_layer(run, kernel.layer)];
   for (const recorded::Copy& copy : run.copies) {
     const bool is_upload = copy.direction == recorded::Direction::HostToDevice;
@@ -50,14 +51,17 @@ Metric run_time(const Timeline& run, std::string name, const std::vector<double>
 }
 
 Breakdown kernel_time_by_layer(const Timeline& run, double steps) {
-  Breakdown layers{.label = "kernels of"};
+  ByName layers;
   for (const recorded::Kernel& kernel : run.kernels)
-    layers.parts[run_layer(run, kernel.layer)] += to_seconds(kernel.end - kernel.start) / steps;
-  return layers;
+    layers[run_layer(run, kernel.layer)] += to_seconds(kernel.end - kernel.start) / steps;
+  return {"kernels of", layers};
 }
 
-// offsim's own timelines name a step "vae pass 0". Steps of different stages are no samples of one time.
+// A simulation names a step "vae pass 1", and a replay "pass 1: vae". Steps of different stages are no
+// samples of one time.
 std::string stage_of_step(const std::string& name) {
+  if (const std::size_t colon = name.find(": "); name.starts_with("pass ") && colon != std::string::npos)
+    return name.substr(colon + 2);
   const std::size_t mark = name.rfind(" pass ");
   return mark == std::string::npos ? "" : name.substr(0, mark);
 }
@@ -82,16 +86,16 @@ void add_run_times(const Timeline& run, Case& added) {
 }
 
 // Only that of the thread with most layers, since how threads interleave is chance.
-std::vector<std::string> run_call_order(const Timeline& run) {
-  std::map<recorded::ThreadId, std::vector<std::string>> orders;
+CallOrder run_call_order(const Timeline& run) {
+  std::map<recorded::ThreadId, CallOrder> orders;
   for (const recorded::Range& range : run.ranges) {
     const bool is_layer = range.role == RangeRole::Module || range.role == RangeRole::Annotation;
     if (is_layer && range.kind == recorded::RangeKind::Nested && !range.domain.valid())
-      orders[range.thread].push_back(run.names[range.name]);
+      orders[range.thread].add(run.names[range.name]);
   }
   const auto longest =
-      std::ranges::max_element(orders, {}, [](const auto& each) { return each.second.size(); });
-  return longest == orders.end() ? std::vector<std::string>() : std::move(longest->second);
+      std::ranges::max_element(orders, {}, [](const auto& each) { return each.second.calls().size(); });
+  return longest == orders.end() ? CallOrder() : std::move(longest->second);
 }
 
 }  // namespace
@@ -102,7 +106,8 @@ void add_run_failures(bool is_complete, std::int64_t exit_status, Case& added) {
     added.failures["exit_status"] = fmt::format("the recorded program failed with status {}", exit_status);
 }
 
-Snapshot run_snapshot(const Timeline& run) {
+Snapshot run_snapshot(Timeline loaded) {
+  const Timeline run = recorded::measured_run(std::move(loaded));
   Snapshot snapshot{.kind = "recorded run"};
   std::vector<std::string> gpus;
   gpus.reserve(run.gpus.size());

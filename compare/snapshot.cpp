@@ -37,25 +37,43 @@ InputError not_comparable(const std::string& origin) {
                   origin));
 }
 
+Json members_of(const JsonValue& object, std::initializer_list<const char*> keys) {
+  Json members = Json::object();
+  for (const char* key : keys) {
+    if (const auto value = object.find(key)) members[key] = value->to_json();
+  }
+  return members;
+}
+
+bool has_format(const JsonValue& root, std::string_view wanted) {
+  const auto format = root.find("format");
+  return format && format->text() == wanted;
+}
+
 }  // namespace
 
 Snapshot read_snapshot(const Document& document) {
   const std::filesystem::path& path = document.path;
   if (!document.text && recorded::is_run_or_trace(path)) return run_snapshot(recorded::load_run(path));
   const std::string origin = path.string();
-  const std::string text =
-      with_null_for_non_finite(decode_text(document.text ? *document.text : read_file(path)));
+  std::string text =
+      with_null_for_non_finite(document.text ? decode_text(*document.text) : decode_text(read_file(path)));
   if (!trim(text).empty() && trim(text).find_first_of("{/") != 0) throw not_comparable(origin);
-  const JsonFile file(text, origin);
-  const JsonValue root = file.root();
+  std::optional<JsonFile> file(std::in_place, text, origin);
+  const JsonValue root = file->root();
   if (!root.is_object()) throw not_comparable(origin);
-  if (root.find("benchmarks")) return benchmark_snapshot(root);
-  if (const auto format = root.find("format")) {
-    if (format->text() == "offsim-workload") return recording_snapshot(parse_workload(text, origin), root);
-    if (format->text() == "offsim-run") return run_snapshot(recorded::parse_run(text, origin));
-    if (format->text() != kResultFormat) throw not_comparable(origin);
-    file.expect_format(kResultFormat, kResultVersion);
-  } else if (!figure_under(root, "total_s") && !root.find("rows")) {
+  const bool is_benchmark = root.find("benchmarks").has_value();
+  if (!is_benchmark && has_format(root, "offsim-workload")) {
+    const JsonFile measured = JsonFile::of_value(members_of(root, {"transfers", "pass_times"}), origin);
+    file.reset();  // the workload's reader builds a tree of its own
+    return recording_snapshot(parse_workload(text, origin), measured.root());
+  }
+  if (!is_benchmark && has_format(root, "offsim-run")) return run_snapshot(recorded::parse_run(text, origin));
+  std::string().swap(text);  // the other readers need only the tree
+  if (is_benchmark) return benchmark_snapshot(root);
+  if (has_format(root, kResultFormat)) {
+    file->expect_format(kResultFormat, kResultVersion);
+  } else if (root.find("format") || (!figure_under(root, "total_s") && !root.find("rows"))) {
     throw not_comparable(origin);
   }
   return result_snapshot(root);
@@ -86,9 +104,9 @@ std::vector<JsonValue> items_under(const JsonValue& object, std::string_view key
   return list ? list->items() : std::vector<JsonValue>();
 }
 
-Metric summed_metric(std::string name, Unit unit, std::map<std::string, double> layers, Rule rule) {
+Metric summed_metric(std::string name, Unit unit, Parts layers, Rule rule) {
   Metric metric{.name = std::move(name), .rule = rule, .unit = unit};
-  for (const auto& layer : layers) metric.value += layer.second;
+  for (const auto& layer : layers.rows()) metric.value += layer.second;
   metric.breakdowns.push_back({.parts = std::move(layers)});
   return metric;
 }

@@ -5,7 +5,10 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
+
+#include "offsim/compare/layers.hpp"
 #include "offsim/core/document.hpp"
 
 // Every kind of input is read into a Snapshot, so that comparing is written once.
@@ -22,8 +25,8 @@ enum class Unit : std::uint8_t { Count, Bytes, Seconds };
 
 // Figures by the name of a layer, a stage or a pass. One that is missing is 0.
 struct Breakdown {
-  std::string label;  // what the figures are, if not the metric itself: "compute"
-  std::map<std::string, double> parts;
+  std::string_view label;  // what the figures are, if not the metric itself: "compute"
+  Parts parts;
   bool of_layers = true;
 };
 
@@ -42,7 +45,7 @@ struct Metric {
   double value = 0;
   std::vector<double> samples;  // in place of `value`, where measured
   std::vector<Breakdown> breakdowns;
-  std::string doubt;  // why the samples prove nothing, if so
+  std::string_view doubt;  // why the samples prove nothing, if so
   std::optional<Aggregate> aggregate;
 };
 
@@ -55,7 +58,7 @@ struct Problem {
 // A schedule, a benchmark, a component or a run.
 struct Case {
   std::vector<Metric> metrics;
-  std::map<std::string, std::vector<std::string>> call_orders;     // by component
+  std::map<std::string, CallOrder> call_orders;                    // by component
   std::map<std::string, std::map<std::string, Problem>> problems;  // by kind, then by what identifies each
   std::map<std::string, std::string> failures;  // by kind: why its figures cannot be trusted
 };

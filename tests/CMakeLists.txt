@@ -50,6 +50,7 @@ target_link_libraries(sample_benchmarks PRIVATE benchmark::benchmark)
 target_compile_features(sample_benchmarks PRIVATE cxx_std_20)
 
 target_compile_definitions(bench_policy_cost PRIVATE OFFSIM_ROOT="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(bench_compare_rates PRIVATE OFFSIM_ROOT="${PROJECT_SOURCE_DIR}")
 
 add_executable(offsim_with_own_policy own_policy/main.cpp)
 target_link_libraries(offsim_with_own_policy PRIVATE offsim_cli)

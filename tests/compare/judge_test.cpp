@@ -44,7 +44,7 @@ Samples evenly(std::size_t count, double from, double step) {
 
 Verdict measured(const Samples& before, const Samples& after, std::size_t tests = 1) {
   return judge_metric({.rule = Rule::Measured, .samples = before}, {.rule = Rule::Measured, .samples = after},
-                      {}, tests)
+                      {}, {tests})
       .verdict;
 }
 
@@ -117,6 +117,35 @@ TEST_CASE("many measured times share the significance, but samples apart always 
   CHECK(measured(evenly(5, 100, 1), evenly(5, 110, 1), 100) == Verdict::Regression);
 }
 
+TEST_CASE("among a hundred noisy times, chance rarely raises an alarm and a real slowdown is found") {
+  constexpr int kTrials = 20;
+  std::mt19937 random(1);
+  const auto draw = [&](double median, double noise = 0.1) {
+    Metric metric{.rule = Rule::Measured, .samples = Samples(3)};
+    for (double& sample : metric.samples) sample = median * std::lognormal_distribution(0.0, noise)(random);
+    return metric;
+  };
+  int alarms = 0;
+  MeasuredTimes all;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    std::deque<Metric> metrics;
+    std::vector<const Metric*> before, after;
+    while (after.size() < 100) {
+      before.push_back(&metrics.emplace_back(draw(1)));
+      after.push_back(&metrics.emplace_back(draw(1)));
+    }
+    all = survey_times(before, after);
+    CHECK(std::abs(all.usual_noise - 0.1) < 0.03);
+    for (std::size_t at = 0; at < after.size(); ++at)
+      alarms += judge_metric(*before[at], *after[at], {}, all).verdict == Verdict::Regression ? 1 : 0;
+  }
+  CHECK(alarms <= 2);  // the significance allows one comparison in twenty
+  CHECK(judge_metric(draw(1, 0.02), draw(1.6, 0.02), {}, all).verdict == Verdict::Regression);
+  const Metric steady{.rule = Rule::Measured, .samples = evenly(5, 100, 0.1)};
+  CHECK(judge_metric(steady, {.rule = Rule::Measured, .samples = evenly(5, 110, 0.1)}, {}, all).verdict ==
+        Verdict::Regression);
+}
+
 TEST_CASE("seeded noise of 3% rarely raises an alarm, and rarely hides a slowdown of 10%") {
   int alarms = 0, detections = 0;
   for (unsigned seed = 0; seed < 200; ++seed) {
@@ -147,8 +176,8 @@ TEST_CASE("a prediction may move by its tolerance, and a count not at all") {
 }
 
 TEST_CASE("a count that only moves between layers is a change, as is any difference in a noted one") {
-  const Metric before{.value = 1, .breakdowns = {{.parts = {{"a", 1}}}}};
-  const Finding moved = judge_metric(before, {.value = 1, .breakdowns = {{.parts = {{"b", 1}}}}}, {});
+  const Metric before{.value = 1, .breakdowns = {{.parts = ByName{{"a", 1}}}}};
+  const Finding moved = judge_metric(before, {.value = 1, .breakdowns = {{.parts = ByName{{"b", 1}}}}}, {});
   CHECK(moved.verdict == Verdict::Changed);
   CHECK(moved.detail == "b +1; a -1");
   CHECK(judge_metric(before, before, {}).verdict == Verdict::Unchanged);
@@ -156,13 +185,13 @@ TEST_CASE("a count that only moves between layers is a change, as is any differe
 }
 
 TEST_CASE("a call that moves or is new is a regression, and one that is gone is not") {
-  const std::vector<std::string> order{"a", "b", "c"};
+  const std::vector<std::string_view> order{"a", "b", "c"};
   CHECK(judge_call_order(order, order).verdict == Verdict::Unchanged);
   CHECK(judge_call_order(order, {"a", "c", "b"}).detail == "call 2 is c, and was b");
   CHECK(judge_call_order(order, {"a", "c", "b"}).verdict == Verdict::Regression);
   CHECK(judge_call_order(order, {"a", "b", "c", "a"}).verdict == Verdict::Regression);
   CHECK(judge_call_order(order, {"a", "b"}).verdict == Verdict::Improvement);
-  CHECK(judge_call_order(order, {}).layers == std::vector<std::string>{"a"});
+  CHECK(*judge_call_order(order, {}).layers == std::vector<std::string>{"a"});
 }
 
 }  // namespace offsim::gate
