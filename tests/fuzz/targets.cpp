@@ -1,5 +1,6 @@
 // libFuzzer targets for the project's own parsers. FUZZ_TARGET chooses one, and tools/fuzz.sh runs them.
 // An input must be refused with an InputError, or give a value that the next step can use.
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <map>
@@ -113,16 +114,46 @@ void fuzz_trace(std::string_view text) {
   use_run(recorded::import_kineto(input));
 }
 
-void fuzz_gguf(std::string_view bytes) {
+Workload workload_in_gguf(std::string_view bytes) {
   InputStream input(bytes, kOrigin);
-  use_workload(gguf_workload(parse_gguf_header(input)));
+  Workload workload = gguf_workload(parse_gguf_header(input));
+  find_mixture(workload);
+  return workload;
+}
+
+const Workload& sample_mixture() {
+  static const Workload workload = workload_in_gguf(read_file(OFFSIM_TEST_DATA "/formats/mixture.gguf"));
+  return workload;
+}
+
+void use_language_model(Workload workload, std::int64_t steps) {
+  set_steps(workload, std::min<std::int64_t>(steps, 4));
+  for (const char* schedule : {"llama-cpp:n_gpu_layers=1", "llama-cpp:n_cpu_moe=1,moe_cache_mib=1",
+                               "ktransformers", "expert-cache:slots=2,evict=belady"})
+    unless_refused([&] { predict(workload, lower(workload, schedule), preset("rtx-4090")); });
+}
+
+void fuzz_gguf(std::string_view bytes) {
+  const Workload workload = workload_in_gguf(bytes);
+  use_workload(workload);
+  use_language_model(workload, 2);
+}
+
+void fuzz_placement(std::string_view text) {
+  const Workload& workload = sample_mixture();
+  predict(workload, lower_plan(workload, parse_plan(workload, text, kOrigin)), preset("rtx-4090"));
 }
 
 void fuzz_routing(std::string_view text) {
+  const auto table = std::make_shared<RouteTable>(parse_routing(text, kOrigin));
+  unless_refused([&] {
+    Workload workload = sample_mixture();
+    draw_routing(workload, {.table = table}, 0);
+    use_language_model(workload, table->steps);
+  });
   Workload workload = parse_layer_table(
       "name,bytes,compute_ms\nlayers.0.experts.0,9,1\nlayers.0.experts.1,9,1\nlayers.0.experts.2,9,1\n",
       kOrigin);
-  const auto table = std::make_shared<RouteTable>(parse_routing(text, kOrigin));
   set_steps(workload, table->steps);
   draw_routing(workload, {.table = table}, 0);
   predict(workload, lower(workload, "expert-cache:slots=2,evict=belady"));
@@ -138,6 +169,7 @@ FuzzTarget chosen_target() {
       {"schedule", fuzz_schedule},
       {"machine", fuzz_machine},
       {"plan", fuzz_plan},
+      {"placement", fuzz_placement},
       {"trace", fuzz_trace},
       {"gguf", fuzz_gguf},
       {"routing", fuzz_routing},

@@ -111,6 +111,14 @@ def test_layers_that_draft_tokens_and_an_image_encoder_are_not_read(tmp_path):
     assert (one["total_s"], one["peak_device_bytes"]) == (other["total_s"], other["peak_device_bytes"])
 
 
+def test_a_layer_without_keys_may_have_no_heads(tmp_path):
+    layers = [LAYER, DENSE, DENSE | {"attn_norm": (HIDDEN,), "attn_output": (HIDDEN, HIDDEN)}]
+    heads = {"attention.head_count": [8, 0, 8], "attention.head_count_kv": [2, 0, 0]}
+    (file,) = write_gguf(tmp_path / "model.gguf", "deci", layers, heads)
+    found = result("simulate", file, "--gpu", "ideal", "--tokens", 200, "--steps", 56, "-s", "resident")
+    assert found["kv_bytes"] == 256 * 512
+
+
 def test_layers_that_share_a_cache_attend_but_keep_nothing(tmp_path):
     def simulated(shared):
         settings = {"attention.shared_kv_layers": shared}
@@ -190,6 +198,10 @@ def test_a_damaged_file_is_refused_with_the_reason(damage, words, tmp_path):
         ("llama", [ATTENTION | MIXTURE], ROUTED | {"expert_count": 16}, ENDS, "claims 16 experts"),
         ("llama", [ATTENTION | MIXTURE], ROUTED | {"expert_used_count": 9}, ENDS, "9 of 8 experts"),
         ("llama", [LAYER] * 3, {"attention.head_count_kv": [2, 2]}, ENDS, "for each layer"),
+        ("llama", [LAYER], {"attention.head_count": 0}, ENDS, 'head_count" is missing or 0'),
+        ("llama", [LAYER] * 2, {"attention.head_count_kv": [2, 0]}, ENDS, 'head_count_kv" is missing or 0'),
+        ("llama", [LAYER], {"attention.head_count_kv": 16}, ENDS, "16 heads of keys, and only 8"),
+        ("llama", [LAYER], {"attention.key_length": 0}, ENDS, 'key_length" is missing or 0'),
     ],
 )
 def test_a_file_that_llama_cpp_would_not_generate_from_is_refused(

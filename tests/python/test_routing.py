@@ -41,8 +41,13 @@ def uploads(table, routing, **options):
         b"Expert,weight,Layer,Step\n3,.5,7,21\n1,.5,3,20\n1.0,.5,3,21\n2,.5,7,20\n",
         b'{"meta": {}}\n{"step": 0, "routed": {"0": [1], "1": [2]}}\n'
         b'{"step": 1, "routed": {"0": [1], "1": [3]}}\n',
+        b'# a title\r{"Step": 0, "Routed": {"0": [1], "1": [2]}}\r{"Step": 1, "Routed": {"0": [1], "1": [3]}}',
+        "".join(
+            json.dumps(dict(zip(("step", "layer", "expert"), row, strict=True))) + "\n"
+            for row in [(0, 0, 1), (0, 1, 2), (1, 0, 1), (1, 1, 3)]
+        ).encode(),
     ],
-    ids=["clean", "gzipped", "spreadsheet", "other-numbers-and-order", "json-lines"],
+    ids=["clean", "gzipped", "spreadsheet", "other-order", "json-lines", "typed-lines", "lines-of-rows"],
 )
 def test_a_file_gives_the_run_however_it_is_saved(table, tmp_path, content):
     path = tmp_path / "My Routing, 1"
@@ -56,6 +61,10 @@ def test_a_prompt_is_one_pass_that_warms_the_cache_and_is_not_counted(table, tmp
     routing = routing_file(tmp_path / "routing.csv", "0 3", prompt=["0 1", "1 1"])
     result = offsim.simulate(table, "expert-cache:slots=8", routing=routing, **IDEAL)
     assert (megabytes(result), result.expert_hit_rate) == ([30, 10], 0.5)
+    tokens = [("prefill", 0, 1), (0, 1, 1), (1, 0, 3)]
+    lines = [{"phase": p, "step": n, "routed": {"0": [a], "1": [b]}} for n, (p, a, b) in enumerate(tokens)]
+    routing.write_text("\n".join(map(json.dumps, lines)))
+    assert uploads(table, routing) == [30, 10]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +79,13 @@ def test_a_prompt_is_one_pass_that_warms_the_cache_and_is_not_counted(table, tmp
         (CLEAN + "1,1,-1\n", (), "routing.csv:6: expert"),
         ("step,layer,expert\n", (), "holds no decoded token"),
         ("step,layer\n0,0\n", (), "the header lacks expert"),
+        ('[{"step": 0, "routed": {"0": [1], "1": [2]}}]', (), "each of its objects on a line"),
+        (CLEAN + "0,0,1\n0,1,0\n", (), "step 0 chooses expert 1 of layer 0 twice"),
+        ("step,layer,expert,phase\n0,0,1,warm\n", (), "write 0 or prefill for the prompt"),
+        ("step,layer,expert\n" + "".join(f"0,{n},0\n" for n in range(4097)), (), "limit of 4096 layers"),
+        ("step,layer,expert,phase\n" + "".join(f"{n},{n},0,0\n" for n in range(9)), (), "has no expert"),
     ],
+    ids=lambda value: str(value)[-30:],
 )
 def test_a_file_that_does_not_fit_says_why(table, tmp_path, content, options, message):
     (tmp_path / "routing.csv").write_text(content)

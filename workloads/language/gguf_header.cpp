@@ -210,8 +210,7 @@ class GgufParser {
     if (found != gguf_types().end()) return *found;
     throw refusal(
         fmt::format("the tensor {} has the unknown type {}: the file is damaged, or made for a fork or "
-                    "another release of "
-                    "llama.cpp; give a file of a usual type",
+                    "another release of llama.cpp; give a file of a usual type",
                     quote(tensor), id));
   }
 

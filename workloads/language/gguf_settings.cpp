@@ -75,6 +75,10 @@ std::int64_t GgufSettings::get(std::string_view key, std::int64_t layer) const {
                                header_.origin, quote(full(key))));
 }
 
+std::int64_t GgufSettings::get_or(std::string_view key, std::int64_t layer, std::int64_t otherwise) const {
+  return find(key, layer) ? get(key, layer) : otherwise;
+}
+
 std::int64_t GgufSettings::window_of(std::int64_t layer) const {
   constexpr std::string_view kPattern = "attention.sliding_window_pattern";
   const auto* found = std::ranges::find(kSlidingRules, architecture_, &SlidingRule::architecture);
@@ -123,17 +127,26 @@ LayerCache GgufSettings::cache_of(std::int64_t layer, Mixers mixers) const {
   }
   // Lightning attention has the tensors of the usual kind, and Falcon-H1's layers have both kinds.
   const bool is_only_named_so = is_listed && !mixers.recurrence;
-  if (is_only_named_so || !mixers.attention || find("attention.head_count", layer) == 0) return cache;
+  if (is_only_named_so || !mixers.attention) return cache;
+  // A count of 0 marks a layer without keys, such as a recurrent one or Nemotron's single projection.
+  const bool has_no_key_heads = find("attention.head_count_kv", layer) == 0;
+  if (!mixers.keys && (has_no_key_heads || find("attention.head_count", layer) == 0)) return cache;
   const std::int64_t heads = get("attention.head_count", layer);
-  const std::int64_t key_heads = find("attention.head_count_kv", layer).value_or(heads);
-  if (key_heads == 0) return cache;
+  if (mixers.recurrence && has_no_key_heads) return cache;
+  const std::int64_t key_heads = get_or("attention.head_count_kv", layer, heads);
+  if (key_heads > heads) {
+    throw InputError(
+        fmt::format("{}: damaged GGUF header: it claims {} heads of keys, and only {} of queries; convert "
+                    "the model again",
+                    header_.origin, key_heads, heads));
+  }
 
   cache.heads = heads;
   cache.key_heads = key_heads;
   cache.window = window_of(layer);
   const auto width = [&](const std::string& key) {
-    const auto own = cache.window > 0 ? find(key + "_swa") : std::nullopt;
-    return std::max<std::int64_t>(own.value_or(find(key).value_or(get("embedding_length") / heads)), 1);
+    const std::int64_t usual = get_or(key, 0, std::max<std::int64_t>(get("embedding_length") / heads, 1));
+    return cache.window > 0 ? get_or(key + "_swa", 0, usual) : usual;
   };
   cache.key_width = width("attention.key_length");
   cache.value_width = width("attention.value_length");

@@ -24,6 +24,7 @@ class GgufSettings {
   // What the layer's tensors show.
   struct Mixers {
     bool attention = false;
+    bool keys = false;
     bool recurrence = false;
     bool indexer = false;
   };
@@ -31,6 +32,7 @@ class GgufSettings {
 
  private:
   [[nodiscard]] std::string full(std::string_view key) const;
+  [[nodiscard]] std::int64_t get_or(std::string_view key, std::int64_t layer, std::int64_t otherwise) const;
   [[nodiscard]] std::int64_t window_of(std::int64_t layer) const;
   [[nodiscard]] bool shares_cache(std::int64_t layer) const;
   [[nodiscard]] std::int64_t state_elements() const;

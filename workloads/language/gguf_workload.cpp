@@ -94,6 +94,7 @@ GgufSettings::Mixers mixers_of(const DecoderLayer& layer) {
   const bool recurs = has({"ssm_", "time_mix_", "shortconv."});
   // A gated delta net's inputs are named as attention's, but its output is not.
   return {.attention = has({recurs ? "attn_output" : "attn_"}),
+          .keys = has({"attn_k", "attn_qkv"}),
           .recurrence = recurs,
           .indexer = has({"indexer."})};
 }
@@ -268,8 +269,7 @@ class GgufModelBuilder {
     if (!header_.is_whole) {
       workload_.assumptions.emplace_back(
           "The GGUF file is cut off before its last weight. Its header is all that offsim needs, but "
-          "llama.cpp "
-          "needs the rest.");
+          "llama.cpp needs the rest.");
     }
     if (has_indexer_)
       workload_.assumptions.emplace_back("Sparse attention is taken to read, and keep, every token.");

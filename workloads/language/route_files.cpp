@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::size_t kMostChoices = 100'000'000;  // 2 GB while they are read
 constexpr std::int64_t kLargestStep = 2'000'000'000;
-constexpr std::size_t kTellingHead = 1 << 16;  // bytes
+constexpr std::size_t kMostRoutedLayers = 4096;  // llama.cpp takes 512
 
 struct Choice {
   bool is_decoded = true;
@@ -27,27 +27,35 @@ struct Choice {
   std::int32_t layer = 0;
   std::int32_t expert = 0;
 
+  auto operator<=>(const Choice&) const = default;
   [[nodiscard]] auto token() const { return std::pair(is_decoded, step); }
 };
+
+void refuse_too_many_layers(std::size_t layers, const std::string& origin) {
+  if (layers > kMostRoutedLayers)
+    throw InputError(fmt::format("{}: passes the limit of {} layers", origin, kMostRoutedLayers));
+}
 
 // Steps and layers count in their order, whatever their numbers. llama.cpp runs a prompt's last layer for its
 // last token alone, so only a decoded token must have every layer.
 RouteTable table_of_choices(std::vector<Choice> choices, const std::string& origin) {
-  std::ranges::stable_sort(choices, {},
-                           [](const Choice& each) { return std::pair(each.token(), each.layer); });
+  std::ranges::sort(choices);
   std::set<std::int32_t> layers;
   for (const Choice& choice : choices) layers.insert(choice.layer);
+  refuse_too_many_layers(layers.size(), origin);
   RouteTable table{.origin = origin, .layers = std::vector<RouteTable::Layer>(layers.size())};
+  std::size_t gaps = 0;
   for (auto choice = choices.begin(); choice != choices.end();) {
     const Choice first = *choice;
     ++(first.is_decoded ? table.steps : table.prompt);
-    if (static_cast<std::size_t>(table.prompt + table.steps) > kMostChoices / layers.size())
-      throw InputError(fmt::format("{}: passes the limit of {} choices", origin, kMostChoices));
+    if (std::max(table.prompt, table.steps) > kMaxSteps)
+      throw InputError(fmt::format("{}: passes the limit of {} steps", origin, kMaxSteps));
     auto layer = table.layers.begin();
     for (const std::int32_t number : layers) {
       for (; choice != choices.end() && choice->token() == first.token() && choice->layer == number; ++choice)
         layer->experts.push_back(choice->expert);
-      if (first.is_decoded && layer->experts.size() == layer->starts.back()) {
+      const bool is_gap = layer->experts.size() == layer->starts.back();
+      if (is_gap && (first.is_decoded || ++gaps > choices.size())) {
         throw InputError(
             fmt::format("{}: step {} has no expert for layer {}; complete that step, or remove it", origin,
                         first.step, number));
@@ -79,6 +87,17 @@ std::int32_t whole_cell(std::string_view cell, std::int64_t most, const std::str
       parse_count(cell, fmt::format("{}:{}: {}", origin, line, column), 0, most));
 }
 
+bool is_decoding(std::string_view phase, const std::string& origin, std::size_t line) {
+  const std::string word = lowercase(trim(phase));
+  if (word.empty() || word == "decode") return true;
+  if (word == "prefill" || word == "prompt") return false;
+  if (word.find_first_of("0123456789") != std::string::npos)
+    return whole_cell(word, kLargestStep, origin, line, "phase") != 0;
+  throw InputError(
+      fmt::format("{}:{}: phase is {}; write 0 or prefill for the prompt, and 1 or decode for the rest",
+                  origin, line, quote(phase)));
+}
+
 bool is_choice_row(const std::vector<std::string>& cells) {
   return std::ranges::all_of(cells.begin(), cells.begin() + 3, [](const std::string& cell) {
     return cell.find_first_of("0123456789") != std::string::npos &&
@@ -92,38 +111,72 @@ std::vector<Choice> choices_in_csv(std::string_view bytes, const std::string& or
     const auto cell = [&](std::size_t index, std::int64_t most, std::string_view column) {
       return whole_cell(row.cells[index], most, origin, row.line, column);
     };
-    const std::string phase = lowercase(row.cells[3]);
-    const bool is_prefill =
-        phase == "prefill" || (!phase.empty() && phase != "decode" && cell(3, kLargestStep, "phase") == 0);
     add_choice(choices,
-               {!is_prefill, cell(0, kLargestStep, "step"), cell(1, kMaxModulesOrTensors, "layer"),
-                cell(2, kMaxModulesOrTensors, "expert")},
+               {is_decoding(row.cells[3], origin, row.line), cell(0, kLargestStep, "step"),
+                cell(1, kMaxModulesOrTensors, "layer"), cell(2, kMaxModulesOrTensors, "expert")},
                origin);
   };
   for_each_csv_row(bytes, {"step", "layer", "expert"}, {"phase"}, is_choice_row, origin, add_row);
   return choices;
 }
 
-// Each line is {"step": 0, "routed": {"LAYER": [EXPERT, ...], ...}}, or holds only `meta`.
-std::vector<Choice> choices_in_json_lines(const std::string& text, const std::string& origin) {
+std::string_view take_line(std::string_view& text) {
+  const auto end = std::ranges::find_if(text, [](char letter) { return letter == '\r' || letter == '\n'; });
+  const std::string_view line(text.begin(), end);
+  text.remove_prefix(line.size());
+  text.remove_prefix(text.starts_with("\r\n") ? 2 : std::min<std::size_t>(text.size(), 1));
+  return trim(line);
+}
+
+bool holds_no_value(std::string_view line) {
+  return line.empty() || line.starts_with('#') || line.starts_with("//") || line.starts_with("```");
+}
+
+// Each line is {"step": 0, "routed": {"LAYER": [EXPERT, ...], ...}}, or a row of the table, or holds only
+// `meta`.
+std::vector<Choice> choices_in_json_lines(std::string_view text, const std::string& origin) {
   std::vector<Choice> choices;
-  std::size_t number = 0;
-  for (const std::string& line : split(text, '\n')) {
-    const std::string place = fmt::format("{}:{}", origin, ++number);
-    if (line.empty()) continue;
-    const JsonFile file(line, place);
-    if (file.root().find("meta") && !file.root().find("routed")) continue;
-    const auto step = static_cast<std::int32_t>(file.root()["step"].integer(0, kLargestStep));
-    const JsonValue routed = file.root()["routed"];
-    for (const std::string& key : routed.keys()) {
-      const std::int32_t layer = whole_cell(key, kMaxModulesOrTensors, origin, number, "a layer");
-      for (const JsonValue& expert : routed[key].items())
-        add_choice(choices,
-                   {true, step, layer, static_cast<std::int32_t>(expert.integer(0, kMaxModulesOrTensors))},
-                   origin);
+  for (std::size_t number = 1; !text.empty(); ++number) {
+    const std::string_view line = take_line(text);
+    if (holds_no_value(line)) continue;
+    const JsonFile file(line, fmt::format("{}:{}", origin, number));
+    const JsonValue root = file.root();
+    if (root.find("meta") && !root.find("step") && !root.find("routed")) continue;
+    const auto step = static_cast<std::int32_t>(root["step"].integer(0, kLargestStep));
+    const auto phase = root.find("phase");
+    const bool is_decoded =
+        !phase || (phase->is_text() ? is_decoding(phase->text(), origin, number) : phase->integer() != 0);
+    const auto add = [&](std::int64_t layer, const JsonValue& expert) {
+      add_choice(choices,
+                 {is_decoded, step, static_cast<std::int32_t>(layer),
+                  static_cast<std::int32_t>(expert.integer(0, kMaxModulesOrTensors))},
+                 origin);
+    };
+    if (root.find("expert") && !root.find("routed")) {
+      add(root["layer"].integer(0, kMaxModulesOrTensors), root["expert"]);
+      continue;
+    }
+    const JsonValue routed = root["routed"];
+    const std::vector<std::string> keys = routed.keys();
+    refuse_too_many_layers(keys.size(), origin);
+    for (const std::string& key : keys) {
+      const std::int32_t layer = whole_cell(trim(key), kMaxModulesOrTensors, origin, number, "a layer");
+      for (const JsonValue& expert : routed[key].items()) add(layer, expert);
     }
   }
   return choices;
+}
+
+// Traces that were joined repeat their steps, and would read as one text with a larger top-k.
+RouteTable table_of_one_text(std::vector<Choice> choices, const std::string& origin) {
+  std::ranges::sort(choices);
+  const auto repeated = std::ranges::adjacent_find(
+      choices, [](const Choice& one, const Choice& next) { return one.is_decoded && one == next; });
+  if (repeated == choices.end()) return table_of_choices(std::move(choices), origin);
+  throw InputError(
+      fmt::format("{}: step {} chooses expert {} of layer {} twice; give each token a step of its own, and "
+                  "each choice one row",
+                  origin, repeated->step, repeated->expert, repeated->layer));
 }
 
 // A list's passes show how many tokens each expert got, but not which. They are dealt out in turn.
@@ -164,10 +217,19 @@ RouteTable table_of_recording(std::string_view bytes, const std::string& origin)
 }
 
 RouteTable table_in_any_form(std::string_view bytes, const std::string& origin) {
-  const std::string head = decode_text(bytes.substr(0, kTellingHead));
-  if (!trim(head).starts_with('{')) return table_of_choices(choices_in_csv(bytes, origin), origin);
-  if (head.find("\"routed\"") == std::string::npos) return table_of_recording(bytes, origin);
-  return table_of_choices(choices_in_json_lines(decode_text(bytes), origin), origin);
+  std::string text = decode_text(bytes);
+  std::string_view first_line;
+  for (std::string_view rest = text; !rest.empty() && holds_no_value(first_line);)
+    first_line = take_line(rest);
+  if (first_line == "[" || first_line.starts_with("[{"))
+    throw InputError(fmt::format(
+        "{}: is one JSON list; save each of its objects on a line of its own, or give a CSV table", origin));
+  const bool is_json = first_line.starts_with('{');
+  if (is_json && text.find("\"offsim-") == std::string::npos)
+    return table_of_one_text(choices_in_json_lines(text, origin), origin);
+  std::string().swap(text);  // the other readers decode it themselves
+  return is_json ? table_of_recording(bytes, origin)
+                 : table_of_one_text(choices_in_csv(bytes, origin), origin);
 }
 
 }  // namespace
