@@ -101,6 +101,7 @@ Dependencies find_dependencies(const Activity& activity, UnknownWaits unknown_wa
   if (unnamed.empty() || unknown_waits == UnknownWaits::InferFromStarts) {
     // Only the starts in offsim's own timelines show an upload's wait for a buffer that a kernel still reads.
     const bool is_own =
+        run.source.starts_with("replayed on ") ||
         std::ranges::any_of(activity.operations(), [](const Operation& each) { return each.feeds.valid(); });
     if (!unnamed.empty() || is_own) infer_stream_waits(activity, result);
     find_host_waits(activity, latencies, unnamed, result);

@@ -169,10 +169,10 @@ def test_a_replays_file_counts_what_was_measured_and_not_its_prediction_too(tabl
     options = "-s", "prefetch:depth=0", "--gpu", "ideal", "--link", "1GB/s", "--steps", 2, "-o", path
     result("replay", table, *options, "--scale", 0.01, "--repeats", 1)
     shown = result("show", path)
-    # Four blocks, in each of two passes.
-    assert (shown["kernels"], shown["copies"], len(shown["step_times"])) == (8, 8, 2)
+    # An embedding without weights and four blocks, in each of two passes.
+    assert (shown["kernels"], shown["copies"], len(shown["step_times"])) == (10, 8, 2)
     compared = {each["metric"]: each["new"] for each in result("compare", path, path)["findings"]}
-    assert (compared["kernels"], compared["h2d_copies"]) == (8, 8)
+    assert (compared["kernels"], compared["h2d_copies"]) == (10, 8)
     assert result("simulate", path, "-s", "as-recorded")["passes"][0]["h2d_copies"] == 8
 
 

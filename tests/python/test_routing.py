@@ -41,7 +41,7 @@ def uploads(table, routing, **options):
         b"Expert,weight,Layer,Step\n3,.5,7,21\n1,.5,3,20\n1.0,.5,3,21\n2,.5,7,20\n",
         b'{"meta": {}}\n{"step": 0, "routed": {"0": [1], "1": [2]}}\n'
         b'{"step": 1, "routed": {"0": [1], "1": [3]}}\n',
-        b'# a title\r{"Step": 0, "Routed": {"0": [1], "1": [2]}}\r{"Step": 1, "Routed": {"0": [1], "1": [3]}}',
+        b'# title\r{"Step": 0, "Routed": {"0": [1], "1": [2]}}\r{"Step": 1, "Routed": {"0": [1], "1": [3]}}',
         "".join(
             json.dumps(dict(zip(("step", "layer", "expert"), row, strict=True))) + "\n"
             for row in [(0, 0, 1), (0, 1, 2), (1, 0, 1), (1, 1, 3)]
