@@ -2,12 +2,11 @@
 
 #include "offsim/core/text.hpp"
 #include "offsim/schedules/policy.hpp"
+#include "offsim/workloads/kernel_cost.hpp"
 #include "offsim/workloads/ram_budget.hpp"
 
 namespace offsim {
 namespace {
-
-constexpr int kFirstWithBf16 = 80;  // compute capability
 
 // None where it is unlimited, or makes no difference.
 std::optional<std::string> setting_from(const Machine& machine, const OptionSpec& spec) {
@@ -32,7 +31,7 @@ std::optional<std::string> setting_from(const Machine& machine, const OptionSpec
       memory = ram.weights && (!ram.pinned || ram.weights < ram.pinned) ? ram.weights : ram.pinned;
       break;
     case FromMachine::OldCapability:
-      if (machine.compute_capability == 0 || machine.compute_capability >= kFirstWithBf16) break;
+      if (has_bf16(machine)) break;
       return std::to_string(machine.compute_capability);
   }
   return memory ? std::optional(spell_size(*memory, spec.unit)) : std::nullopt;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 
+#include "offsim/workloads/causal.hpp"
 #include "offsim/workloads/language/ggml_cost.hpp"
 
 // docs/machines.md gives the source of every figure that has none here.
@@ -13,10 +14,12 @@ namespace {
 constexpr int kAmpere = 80;  // the first with bf16 and TF32
 constexpr int kAda = 89;     // the first with fp8
 constexpr int kHopper = 90;
+constexpr int kBlackwell = 100;  // the first with fp4
 
 constexpr double kTf32ShareOf16Bit = 0.5;
 constexpr double kFp8TimesBf16 = 2;
 constexpr double kHopperFp8TimesBf16 = 1.8;
+constexpr double kFp4TimesBf16 = 4;
 constexpr double kEmulatedBf16ShareOfFp32 = 0.56;
 
 // PyTorch's unfused attention works in fp32. At its peak it holds the scores, their softmax and a mask of
@@ -24,6 +27,9 @@ constexpr double kEmulatedBf16ShareOfFp32 = 0.56;
 constexpr double kHeldBytesPerScore = 9;
 constexpr double kMovedBytesPerScore = 36;
 constexpr double kHeldBytesPerOperandElement = 8;
+
+// Fused attention works in square tiles of about this many queries and keys.
+constexpr double kAttentionTile = 128;
 
 // A convolution of this size runs at the rate of a product. Its operands are copied to cuDNN's layout and
 // back, and the bias is added apart, which makes three passes over them (the VAE of tests/data/h100).
@@ -45,6 +51,13 @@ double scores_of(const Kernel& kernel) {
   return extent(kernel, 0) * extent(kernel, 1) * extent(kernel, 2) * extent(kernel, 3);
 }
 
+// Under a causal mask, fused attention skips the tiles above the diagonal.
+double executed_flops(const Kernel& kernel, const Machine& machine) {
+  const auto flops = static_cast<double>(kernel.flops);
+  if (!is_causal(kernel) || kernel.shape.size() != 5 || is_unfused_attention(kernel, machine)) return flops;
+  return flops * std::min(1.0, (extent(kernel, 2) + kAttentionTile) / std::max(1.0, 2 * extent(kernel, 3)));
+}
+
 // Without cuDNN, the windows of one image are copied out side by side. A convolution's shape is its batch,
 // input and output channels, positions and window.
 double unfolded_bytes(const Kernel& kernel, const Machine& machine) {
@@ -64,6 +77,7 @@ double arithmetic_rate(const Kernel& kernel, const Machine& machine) {
   if (lacks_bf16(kernel, machine)) return kEmulatedBf16ShareOfFp32 * machine.fp32_rate.value;
   if (kernel.kind == KernelKind::Attention) return machine.attention_rate.value;
   if (convolves) return machine.convolution_rate.value;
+  if (kernel.dtype == "nvfp4" && capability >= kBlackwell) return kFp4TimesBf16 * machine.matmul_rate.value;
   if (!kernel.dtype.starts_with("float8") || capability < kAda) return machine.matmul_rate.value;
   return (capability == kHopper ? kHopperFp8TimesBf16 : kFp8TimesBf16) * machine.matmul_rate.value;
 }
@@ -108,7 +122,7 @@ double roofline_seconds(const Kernel& kernel, const Machine& machine) {
   if (kernel.library == KernelLibrary::Ggml)
     return ggml_seconds(kernel, machine, ggml_float_rate(kernel, machine));
   const double rate = arithmetic_rate(kernel, machine);
-  const auto flops = static_cast<double>(kernel.flops);
+  const double flops = executed_flops(kernel, machine);
   double seconds = std::max(rate > 0 ? flops / rate : 0, memory_seconds(kernel, machine));
   if (const std::optional<double> large = large_convolution_seconds(kernel, machine))
     seconds = std::lerp(seconds, *large, std::min(1.0, flops / kLargeConvolutionFlops));
@@ -158,7 +172,10 @@ Bytes kernel_workspace(const Kernel& kernel, const Machine& machine) {
   }
   if (kernel.kind != KernelKind::Convolution) return Bytes(0);
   if (lacks_bf16(kernel, machine)) return Bytes::rounded(unfolded_bytes(kernel, machine));
-  return kernel.dtype.ends_with("float16") ? kernel.bytes : Bytes(0);
+  if (!kernel.dtype.ends_with("float16")) return Bytes(0);
+  // A measured convolution's launches are its layout copies. An estimated one's are equal parts, such as
+  // tiles.
+  return kernel.measured ? kernel.bytes : Bytes(kernel.bytes.count() / std::max(1, kernel.launches));
 }
 
 }  // namespace offsim

@@ -9,7 +9,7 @@
 #include "offsim/schedules/policies/comfyui_loaders.hpp"
 #include "offsim/schedules/policies/comfyui_memory.hpp"
 #include "offsim/schedules/policies/model_support.hpp"
-#include "offsim/workloads/machine.hpp"
+#include "offsim/workloads/kernel_cost.hpp"
 
 // ComfyUI's options and flags. comfyui_memory.cpp chooses what stays, and comfyui_loaders.cpp moves the rest.
 namespace offsim::comfyui {
@@ -23,6 +23,9 @@ void settle(const Workload&, const std::vector<ComponentId>&, Options& options, 
   if (options.flag("novram") || options.flag("highvram"))
     options.set("disable_dynamic_vram", "false");  // both imply it
   if (options.flag("highvram")) options.unset("vram");
+  if (options.has("compute_capability") &&
+      has_bf16({.compute_capability = static_cast<int>(options.count("compute_capability"))}))
+    options.unset("compute_capability");
   if (options.flag("disable_pinned_memory") || options.flag("highvram")) options.unset("pinnable");
 }
 
@@ -159,8 +162,7 @@ Policy comfyui_policy() {
                    .from_machine = FromMachine::PinnableRam},
                   {.name = "compute_capability",
                    .kind = OptionKind::Count,
-
-                   .help = "The GPU's, if it is below 80: kernels in bf16 then take more memory",
+                   .help = "The GPU's, if it is below 80: ComfyUI then computes in fp16 or fp32",
                    .most = kHighestCapability,
                    .from_machine = FromMachine::OldCapability,
                    .when_unset = "80 or more"}},

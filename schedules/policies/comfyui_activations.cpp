@@ -6,13 +6,12 @@
 #include <iterator>
 #include <string_view>
 
-#include "offsim/schedules/policies/blocks.hpp"
-#include "offsim/workloads/kernel_cost.hpp"
+#include "offsim/schedules/policies/model_support.hpp"
 
 namespace offsim::comfyui {
 namespace {
 
-constexpr double kBytesOfAValue = 2;  // it runs denoisers and VAEs in 16 bits
+constexpr double kBytesOfAValue = 2;  // where the GPU has bf16
 
 // A denoiser takes 0.01 MiB times its factor for each byte of one latent channel (model_base.py).
 constexpr double kMiBForALatentByte = 0.01;
@@ -62,23 +61,6 @@ constexpr double kWan22VaeValues = 8000;
 constexpr double kHunyuanVideoVaeValues = 2800;  // for each frame that it holds
 constexpr double kHunyuanVideoVaeFrames = 8;
 
-// Tiles, in pixels (sd.py). An image is decoded in square, tall and wide ones, and the three are averaged.
-constexpr double kImageTile = 512;
-constexpr double kImageOverlap = 128;
-constexpr double kVideoTile = 256;
-constexpr double kVideoOverlap = 64;
-
-double shape_setting(const Workload& workload, const std::string& name, std::int32_t unset) {
-  std::int32_t value = unset;
-  if (const auto found = workload.settings.find(name); found != workload.settings.end())
-    std::from_chars(found->second.data(), found->second.data() + found->second.size(), value);
-  return std::max(value, 0);
-}
-
-const std::string& root_class(const Workload& workload, ComponentId component) {
-  return workload.modules[workload.components[component].root].class_name;
-}
-
 // Zero if the component has no such tensor.
 std::int64_t elements_of(const Workload& workload, ComponentId component, std::string_view name) {
   for (const TensorId id : workload.components[component].tensors) {
@@ -101,7 +83,7 @@ double denoiser_values(const Workload& workload, ComponentId component, Denoiser
 
 double vae_values_for_a_pixel(const Workload& workload, ComponentId component) {
   constexpr std::int64_t kLatentChannelsOfWan22 = 48;
-  const std::string& name = root_class(workload, component);
+  const std::string_view name = model_class(workload, component);
   const double frames = shape_setting(workload, "frames", 1);
   if (name == "AutoencoderKL" || name == "AutoencoderKLFlux2") return kImageVaeValues;
   if (name == "AutoencoderKLHunyuanVideo")
@@ -112,61 +94,21 @@ double vae_values_for_a_pixel(const Workload& workload, ComponentId component) {
   return frames >= kLongWanVaeFrames ? kLongWanVaeValues : kWanVaeValues;
 }
 
-// How often overlapping tiles cover one side.
-double coverage(double side, double tile, double overlap) {
-  if (side <= tile) return 1;
-  return 1 + (std::ceil((side - overlap) / (tile - overlap)) - 1) * overlap / side;
-}
-
 }  // namespace
+
+double shape_setting(const Workload& workload, const std::string& name, std::int32_t unset) {
+  std::int32_t value = unset;
+  if (const auto found = workload.settings.find(name); found != workload.settings.end())
+    std::from_chars(found->second.data(), found->second.data() + found->second.size(), value);
+  return std::max(value, 0);
+}
 
 Bytes estimated_activations(const Workload& workload, ComponentId component) {
   const double pixels = shape_setting(workload, "height", 0) * shape_setting(workload, "width", 0);
-  const auto* model = std::ranges::find(kDenoisers, root_class(workload, component), &Denoiser::class_name);
+  const auto* model = std::ranges::find(kDenoisers, model_class(workload, component), &Denoiser::class_name);
   return Bytes::rounded(kBytesOfAValue * (model != std::end(kDenoisers)
                                               ? denoiser_values(workload, component, *model, pixels)
                                               : vae_values_for_a_pixel(workload, component) * pixels));
-}
-
-std::optional<Tiling> tiling_of(const Workload& workload, ComponentId component) {
-  const std::string& name = root_class(workload, component);
-  const auto tiled = workload.settings.find("vae_tiling");
-  if (!name.starts_with("Autoencoder") || (tiled != workload.settings.end() && tiled->second == "on"))
-    return std::nullopt;
-  const double height = shape_setting(workload, "height", 0);
-  const double width = shape_setting(workload, "width", 0);
-  const bool is_video = workload.settings.contains("frames") || name == "AutoencoderKLQwenImage";
-  const double tile = is_video ? kVideoTile : kImageTile;
-  if (height * width <= tile * tile) return std::nullopt;
-  const auto cover = [&](double stretch) {
-    const double overlap = is_video ? kVideoOverlap : kImageOverlap;
-    return coverage(height, tile * stretch, overlap) * coverage(width, tile / stretch, overlap);
-  };
-  const double times = is_video ? cover(1) : cover(1) + cover(2) + cover(0.5);
-  return Tiling{tile * tile / (height * width), static_cast<int>(std::lround(times))};
-}
-
-Bytes largest_workspace(const Workload& workload, ComponentId component, int compute_capability) {
-  const Machine gpu{.compute_capability = compute_capability, .caching_allocators = true};
-  Bytes largest;
-  for (const PassId pass : passes_of(workload, component)) {
-    for (const Step& each : workload.passes[pass].steps) {
-      if (const auto* run = std::get_if<step::Run>(&each))
-        largest = std::max(largest, kernel_workspace(workload.kernels[run->kernel], gpu));
-    }
-  }
-  return largest;
-}
-
-Pass with_one_pool(const Pass& recorded, Bytes pool, int times) {
-  Pass pooled{.entry = recorded.entry, .steps = {step::Allocate{0, pool}}};
-  for (int time = 0; time < times; ++time) {
-    std::ranges::copy_if(recorded.steps, std::back_inserter(pooled.steps), [](const Step& each) {
-      return !std::holds_alternative<step::Allocate>(each) && !std::holds_alternative<step::Free>(each);
-    });
-  }
-  pooled.steps.emplace_back(step::Free{0});
-  return pooled;
 }
 
 }  // namespace offsim::comfyui

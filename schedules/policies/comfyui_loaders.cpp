@@ -334,15 +334,15 @@ class DynamicLoader : public OperatorLoader {
 Hooks hooks(const Target& target) {
   const Workload& workload = target.builder.workload();
   Layout layout = lay_out(workload, target.component, target.options);
-  for (const PassId pass : passes_of(workload, target.component)) {
-    if (layout.activations == Bytes(0)) break;
-    target.builder.replace_pass(pass, with_one_pool(workload.passes[pass], layout.activations,
-                                                    layout.tiling.value_or(Tiling()).times));
-  }
-  if (layout.tiling) {
+  const std::string& name = workload.components[target.component].name;
+  const Rework& rework = layout.rework;
+  replace_passes(target.builder, target.component, rework, layout.activations);
+  if (!rework.type.empty() && !name.starts_with("text_encoder"))
+    target.builder.note(fmt::format("ComfyUI computes {} in {} on this GPU", name, rework.type));
+  if (rework.is_tiled()) {
     target.builder.note(fmt::format(
-        "ComfyUI runs out of memory in {} and starts again in tiles, taken as {} times the recorded work",
-        workload.components[target.component].name, layout.tiling->times));
+        "ComfyUI runs out of memory in {} and starts again in tiles, which is {:.2g} times the work", name,
+        rework.times));
   }
   if (is_dynamic(target.options) && is_quantized_while_loading(workload.components[target.component])) {
     target.builder.note(

@@ -8,6 +8,7 @@
 
 #include "offsim/schedules/loading.hpp"
 #include "offsim/schedules/policies/blocks.hpp"
+#include "offsim/schedules/policies/comfyui_activations.hpp"
 
 namespace offsim::comfyui {
 namespace {
@@ -37,30 +38,36 @@ Bytes reserve_of(const Options& options) {
   return std::max(kHeadroom, is_given ? options.size("reserve_vram") : Bytes(0));
 }
 
-struct Room {
+struct MemoryNeeds {
   std::optional<Bytes> weights;
   Bytes activations;
   Bytes estimate;  // of those, by ComfyUI
-  std::optional<Tiling> tiling;
+  Rework rework;
 };
 
 // Dynamic VRAM gives way to whatever the activations take. Without it the estimate decides, but that is made
 // for ComfyUI's own code of the model, so it is raised where the recorded code needs more.
-Room room_of(const Workload& workload, ComponentId component, const Options& options) {
-  Room room{.activations = peak_activations(workload, component),
-            .estimate = estimated_activations(workload, component)};
-  if (options.flag("novram")) room.weights = Bytes(0);
-  if (!options.has("vram")) return room;
-  const Bytes usable = options.size("vram") - reserve_of(options);
-  const std::int64_t capability = options.has("compute_capability") ? options.count("compute_capability") : 0;
-  const Bytes workspace = largest_workspace(workload, component, static_cast<int>(capability));
-  if (room.activations + workspace > options.size("vram") - kHeadroom)
-    room.tiling = tiling_of(workload, component);
-  if (room.tiling) room.activations = Bytes::rounded(room.activations.real() * room.tiling->share);
-  Bytes working = room.activations + workspace;
-  if (!is_dynamic(options)) working = std::max({working, kLeastWorkingMemory, room.estimate});
-  if (!room.weights) room.weights = std::max(Bytes(0), usable - working);
-  return room;
+MemoryNeeds needs_of(const Workload& workload, ComponentId component, const Options& options) {
+  const bool has_bf16 = !options.has("compute_capability");
+  const Bytes recorded = peak_activations(workload, component);
+  MemoryNeeds needs;
+  Bytes working;
+  const auto run_as = [&](Rework rework) {
+    needs.rework = std::move(rework);
+    needs.activations = Bytes::rounded(recorded.real() * needs.rework.activation_share());
+    working = needs.activations + largest_workspace(workload, component, needs.rework);
+  };
+  run_as(has_bf16 ? Rework() : for_gpu_without_bf16(workload, component));
+  needs.estimate = estimated_activations(workload, component) * (needs.rework.type == "float32" ? 2 : 1);
+  if (options.flag("novram")) needs.weights = Bytes(0);
+  if (!options.has("vram")) return needs;
+  const Bytes most = options.size("vram") - kHeadroom;
+  if (working > most) run_as(one_image_at_a_time(workload, component, needs.rework, has_bf16));
+  if (working > most) run_as(in_tiles(workload, component, needs.rework));
+  if (!is_dynamic(options)) working = std::max({working, kLeastWorkingMemory, needs.estimate});
+  if (!needs.weights)
+    needs.weights = std::max(Bytes(0), options.size("vram") - reserve_of(options) - working);
+  return needs;
 }
 
 std::vector<std::size_t> called_operators(const Workload& workload, ComponentId component,
@@ -91,17 +98,17 @@ Division with_addresses(const Workload& workload, Division operators) {
 }
 
 // One component's own choice, before the others are considered.
-class Chooser {
+class ComponentMemory {
  public:
-  Chooser(const Workload& workload, ComponentId component, const Options& options)
+  ComponentMemory(const Workload& workload, ComponentId component, const Options& options)
       : workload_(workload),
-        room_(room_of(workload, component, options)),
+        needs_(needs_of(workload, component, options)),
         streams_(options.count("async_offload")),
         is_dynamic_(comfyui::is_dynamic(options)) {
     layout.operators = divide(workload, component, weighted_leaves(workload, component));
     if (is_dynamic_) layout.operators = with_addresses(workload, std::move(layout.operators));
-    layout.activations = room_.activations;
-    layout.tiling = room_.tiling;
+    layout.activations = needs_.activations;
+    layout.rework = needs_.rework;
     layout.is_mapped = is_dynamic_ && has_checkpoint(workload) &&
                        !is_quantized_while_loading(workload.components[component]);
     layout.streamed = called_operators(workload, component, layout.operators);
@@ -115,10 +122,10 @@ class Chooser {
 
   // What other components may hold on the device meanwhile.
   [[nodiscard]] std::optional<Bytes> room_for_others() const {
-    if (!room_.weights) return std::nullopt;
-    if (is_dynamic_) return streamed_bytes > Bytes(0) ? Bytes(0) : *room_.weights - resident_bytes;
+    if (!needs_.weights) return std::nullopt;
+    if (is_dynamic_) return streamed_bytes > Bytes(0) ? Bytes(0) : *needs_.weights - resident_bytes;
     // It makes room for twice the batch, in case it can run both halves of guidance at once.
-    return *room_.weights - room_.estimate -
+    return *needs_.weights - needs_.estimate -
            Bytes::rounded(kRoomForAModel * all_bytes(layout.operators).real());
   }
 
@@ -160,9 +167,9 @@ class Chooser {
       return std::tuple(size >= kSmallOperator, -size.count(), std::string_view(name(unit)));
     });
     Bytes staying = bytes_of(order);
-    while (room_.weights && !order.empty()) {
+    while (needs_.weights && !order.empty()) {
       const Bytes buffers = layout.cast_buffer * std::max<std::int64_t>(streams_, 1);
-      if (layout.operators.rest.bytes + in_whole(staying, kWeightPage) + buffers <= *room_.weights) break;
+      if (layout.operators.rest.bytes + in_whole(staying, kWeightPage) + buffers <= *needs_.weights) break;
       layout.cast_buffer = std::max(layout.cast_buffer, in_whole(bytes(order.back()), kCastBufferGrain));
       staying -= bytes(order.back());
       order.pop_back();
@@ -177,7 +184,7 @@ class Chooser {
     std::ranges::sort(order, std::greater(), [&](std::size_t unit) {
       return std::tuple(bytes_in_use(unit), std::string_view(name(unit)));
     });
-    const bool whole = !room_.weights || all_bytes(layout.operators) < *room_.weights;
+    const bool whole = !needs_.weights || all_bytes(layout.operators) < *needs_.weights;
     Bytes loaded = layout.operators.rest.bytes;
     Bytes buffer;
     for (auto unit = order.begin(); unit != order.end(); ++unit) {
@@ -185,7 +192,7 @@ class Chooser {
       for (auto next = unit + 1; next != order.end() && next - unit <= streams_; ++next)
         needed += bytes(*next);
       needed = std::max(needed, buffer);
-      if (whole || loaded + bytes(*unit) + needed < *room_.weights) {
+      if (whole || loaded + bytes(*unit) + needed < *needs_.weights) {
         loaded += bytes(*unit);
         layout.resident.push_back(*unit);
       } else {
@@ -195,7 +202,7 @@ class Chooser {
   }
 
   const Workload& workload_;
-  const Room room_;
+  const MemoryNeeds needs_;
   const std::int64_t streams_;
   const bool is_dynamic_;
 };
@@ -234,11 +241,11 @@ std::vector<Bytes> kept_after_turns(const Workload& workload, ComponentId compon
 // Copies are registered in place and for good, in the order of the components. Mapped weights are copied into
 // the RAM that those leave.
 void share_pinned_memory(const Workload& workload, ComponentId component, Bytes pinnable,
-                         Table<ComponentId, Chooser>& all) {
+                         Table<ComponentId, ComponentMemory>& all) {
   Layout& layout = all[component].layout;
   // Staging buffers come from PyTorch's cache here, in sizes that double up to the largest operator's.
   Bytes staging;
-  for (const Chooser& each : all) {
+  for (const ComponentMemory& each : all) {
     if (each.is_dynamic()) staging = std::max(staging, largest_unit(each.layout.operators) * 4);
   }
   Bytes unregistered = std::max(Bytes(0), pinnable - staging);
@@ -258,7 +265,7 @@ void share_pinned_memory(const Workload& workload, ComponentId component, Bytes 
   const Bytes limit = layout.pin_limit.emplace(std::max(Bytes(0), spare_ram));
   layout.keeps_pins = wanted <= limit || wanted == all[component].streamed_bytes;
   Table<ComponentId, Claim> claims;
-  for (const Chooser& each : all) {
+  for (const ComponentMemory& each : all) {
     const Bytes holds = each.layout.is_mapped ? std::min(each.streamed_bytes, limit) : Bytes(0);
     claims.add({holds, limit - holds});
   }
@@ -272,15 +279,15 @@ bool is_dynamic(const Options& options) {
 }
 
 std::optional<Bytes> weight_room(const Workload& workload, ComponentId component, const Options& options) {
-  return room_of(workload, component, options).weights;
+  return needs_of(workload, component, options).weights;
 }
 
 Layout lay_out(const Workload& workload, ComponentId component, const Options& options) {
-  Table<ComponentId, Chooser> all;
+  Table<ComponentId, ComponentMemory> all;
   Table<ComponentId, Claim> claims;
   all.reserve(workload.components.size());
   for (const ComponentId id : workload.components.ids()) {
-    const Chooser& chosen = all.emplace_back(workload, id, options);
+    const ComponentMemory& chosen = all.emplace_back(workload, id, options);
     claims.add({chosen.resident_bytes, chosen.room_for_others()});
   }
   Layout& layout = all[component].layout;

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "offsim/schedules/options.hpp"
-#include "offsim/schedules/policies/comfyui_activations.hpp"
+#include "offsim/schedules/policies/comfyui_passes.hpp"
 #include "offsim/schedules/policies/division.hpp"
 
 // How ComfyUI shares out device memory and pinned memory. A component's turn is a run of its stages.
@@ -29,7 +29,7 @@ struct Layout {
   std::vector<std::size_t> streamed;  // the others that are called, in running order
   Bytes cast_buffer;                  // of each stream, under dynamic VRAM
   Bytes activations;
-  std::optional<Tiling> tiling;
+  Rework rework;
 
   // What a component holds while others run, for each of its turns: from that turn's end to the next turn.
   std::vector<Bytes> device_kept;

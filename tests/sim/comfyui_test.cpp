@@ -94,7 +94,51 @@ TEST_CASE("ComfyUI makes room for the VAE, and decodes in tiles only where that 
   CHECK(tiled.fits);
   CHECK(tiled.hazards.empty());
   // Squares cover each side 1.25 times, and tall and wide tiles one side 1.75 times: 1.5625 + 2 * 1.75.
-  CHECK(has_note(tiled, "in tiles, taken as 5 times"));
+  CHECK(has_note(tiled, "in tiles, which is 5.1 times the work"));
+}
+
+TEST_CASE("a tile borrows scratch memory for its own size, and not for the image's") {
+  // A quarter of the image: 128 MiB for each tensor of 256 channels, where the whole image's convolutions
+  // borrow 1 GiB.
+  Machine machine = preset("rtx-3060");
+  machine.device_memory = kGiB * 2;
+  CHECK(predict(from_catalog("flux-dev"), "comfyui", machine).fits);
+}
+
+TEST_CASE("before it tiles, ComfyUI runs a float32 VAE in bf16, and a batch one image at a time") {
+  Machine machine = preset("rtx-3060");
+  const Prediction narrowed =
+      predict(select_component(from_catalog("wan-14b"), "vae"), "comfyui", preset("rtx-4060"));
+  CHECK(narrowed.fits);
+  CHECK(has_note(narrowed, "computes vae in bfloat16"));
+  CHECK_FALSE(has_note(narrowed, "tiles"));
+
+  Workload batch = from_catalog("flux-dev");
+  batch.settings["batch"] = "4";  // as if the recording were of four images
+  machine.device_memory = kGiB * 3;
+  const Prediction sliced = predict(batch, "comfyui", machine);
+  CHECK(sliced.fits);
+  CHECK_FALSE(has_note(sliced, "tiles"));
+}
+
+TEST_CASE("on a GPU without bf16, ComfyUI computes in fp16 where the model allows it, and else in fp32") {
+  const Machine t4 = preset("t4");
+  const auto compute_of = [&](const Workload& workload, const std::string& schedule) {
+    return predict(workload, schedule, t4).timing.split.compute.real();
+  };
+  const auto denoiser_in = [](std::string_view name, const std::string& type) {
+    Workload workload = select_component(from_catalog(name), "transformer");
+    for (Kernel& kernel : workload.kernels) {
+      if (kernel.dtype != "bfloat16") continue;
+      kernel.dtype = type;
+      if (type == "float32") kernel.bytes = kernel.bytes * 2;
+    }
+    return workload;
+  };
+  CHECK(compute_of(denoiser_in("flux-dev", "bfloat16"), "comfyui") ==
+        Approx(compute_of(denoiser_in("flux-dev", "float16"), "prefetch")));
+  CHECK(compute_of(denoiser_in("qwen-image", "bfloat16"), "comfyui") ==
+        Approx(compute_of(denoiser_in("qwen-image", "float32"), "prefetch")));
 }
 
 TEST_CASE("Flux in fp8 is short of 16 GiB of RAM, as ComfyUI's issue 12334 reports") {
