@@ -1,13 +1,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <optional>
 #include <vector>
 
+#include "offsim/schedules/loading.hpp"
 #include "offsim/schedules/policies/model_support.hpp"
 #include "offsim/schedules/policies/mover.hpp"
+#include "offsim/schedules/policies/sglang_hosting.hpp"
 
 // SGLang diffusion's layerwise offload: each block list is a ring with a copy stream of its own.
 namespace offsim::sglang {
@@ -136,6 +139,49 @@ Division division_of(const Workload& workload, ComponentId component) {
   return without_buffers(workload, divide(workload, component, end_to_end(lists_of(workload, component))));
 }
 
+// The --dit-* flags leave encoders and the VAE at the defaults.
+Config config_of(const Options& options, bool is_denoiser) {
+  if (!is_denoiser) return {};
+  return {options.number("prefetch"), options.number("resident_layers"),
+          options.text("residency_policy") == "strided", options.text("residency_lifetime") == "permanent"};
+}
+
+bool can_be_mapped(const Workload& workload, ComponentId component) {
+  return has_checkpoint(workload) && !pretrained_copies(workload.components[component]);
+}
+
+HostedModel hosted_model(const Workload& workload, const Assignment& assignment, bool is_denoiser) {
+  const Config config = config_of(assignment.options, is_denoiser);
+  HostedModel model{.blocks = division_of(workload, assignment.component),
+                    .is_denoiser = is_denoiser,
+                    .can_be_mapped = can_be_mapped(workload, assignment.component)};
+  for (const Ring& ring : rings_of(lists_of(workload, assignment.component), config)) {
+    model.staging += staging_for(workload, model.blocks, ring.first, ring.size);
+    model.by_worth.insert(model.by_worth.end(), ring.streamed.begin(), ring.streamed.end());
+    for (std::size_t unit = ring.first; !config.permanent && unit < ring.first + ring.size; ++unit) {
+      if (!ring.streams(unit)) model.by_worth.push_back(unit);
+    }
+  }
+  return model;
+}
+
+// Empty where the RAM holds every weight.
+std::vector<bool> blocks_in_files(const Target& target) {
+  if (!target.options.has("free_ram")) return {};
+  const Workload& workload = target.builder.workload();
+  const std::vector<ComponentId> components = components_of(target.peers);
+  if (!target.shared.has_value()) {
+    const std::vector<ComponentId> denoisers = denoisers_among(workload, components);
+    std::vector<HostedModel> models;
+    for (const Assignment& peer : target.peers)
+      models.push_back(hosted_model(workload, peer, std::ranges::count(denoisers, peer.component) > 0));
+    target.shared =
+        blocks_left_in_files(models, target.options.size("free_ram"), target.options.flag("pin_cpu_memory"));
+  }
+  const auto& all = std::any_cast<const std::vector<std::vector<bool>>&>(target.shared);
+  return all[std::ranges::find(components, target.component) - components.begin()];
+}
+
 class LayerwiseOffload : public Mover {
  public:
   LayerwiseOffload(const Target& target, const Config& config)
@@ -143,7 +189,11 @@ class LayerwiseOffload : public Mover {
         rings_(rings_of(lists_of(workload_, target.component), config)),
         config_(config),
         pinned_(target.options.flag("pin_cpu_memory")),
-        is_denoiser_(is_denoiser(target)) {
+        is_denoiser_(is_denoiser(target)),
+        in_files_(blocks_in_files(target)) {
+    if (!in_files_.empty() && can_be_mapped(workload_, target.component))
+      builder_.load_mapped(target.component);
+    in_files_.resize(count());
     for (std::size_t index = 0; index < rings_.size(); ++index) {
       rings_[index].stream = stream(index == 0 ? "copy" : fmt::format("copy {}", index + 1));
       rings_[index].has_run = config.permanent;
@@ -155,6 +205,7 @@ class LayerwiseOffload : public Mover {
 
   void set_up() {
     for (std::size_t unit = 0; unit < count(); ++unit) {
+      if (in_files_[unit]) continue;
       const Place pinned = bytes(unit) >= kLeastRegistered ? Place::PinnedPacked : Place::Pinned;
       is_permanent(unit) ? keep_for_good(unit)
                          : store(unit, pinned_ ? pinned : Place::Pageable, Packing::EachType);
@@ -202,6 +253,7 @@ class LayerwiseOffload : public Mover {
 
   void describe(State& state) const {
     Mover::describe(state);
+    for (const EventId shipped : shipments_) state.push_back(shipped.index);
     for (const Ring& ring : rings_)
       state.insert(state.end(),
                    {ring.has_run ? 1 : 0, static_cast<std::int64_t>(ring.last_run.value_or(count()))});
@@ -248,8 +300,24 @@ class LayerwiseOffload : public Mover {
   void fetch(const Ring& ring, std::size_t unit, bool blocking = false) {
     if (present(unit)) return;
     wait_stream(ring.stream, kComputeStream);
-    upload(unit, ring.stream, blocking);
+    in_files_[unit] && !blocking ? ship(unit, ring.stream) : upload(unit, ring.stream, blocking);
     record_arrival(unit, ring.stream);
+  }
+
+  // A worker thread copies the block from its file into one of two pinned slots, and uploads it from there.
+  // Here the main thread does, while the GPU works through the kernels that are queued.
+  void ship(std::size_t unit, StreamId stream) {
+    std::swap(shipments_[0], shipments_[1]);
+    EventId& slot = shipments_[1];
+    if (slot.valid()) {
+      builder_.emit(op::HostWaitEvent{slot});
+    } else {
+      slot = builder_.new_event();
+    }
+    for (Piece& piece : pieces(unit))
+      point_at(piece, builder_.upload(builder_.pin(piece.host), stream, false));
+    set_present(unit);
+    builder_.emit(op::RecordEvent{slot, stream});
   }
 
   void release(const Ring& ring, std::size_t unit) {
@@ -269,16 +337,20 @@ class LayerwiseOffload : public Mover {
   const Config config_;
   const bool pinned_;
   const bool is_denoiser_;
+  std::vector<bool> in_files_;
+  std::array<EventId, 2> shipments_;  // the last two, the older first
   Storage table_;
 };
 
-// The --dit-* flags leave encoders and the VAE at the defaults.
 Hooks hooks(const Target& target) {
-  const Options& options = target.options;
-  const Config given{options.number("prefetch"), options.number("resident_layers"),
-                     options.text("residency_policy") == "strided",
-                     options.text("residency_lifetime") == "permanent"};
-  return hooks_of<LayerwiseOffload>(target, is_denoiser(target) ? given : Config());
+  return hooks_of<LayerwiseOffload>(target, config_of(target.options, is_denoiser(target)));
+}
+
+void settle(const Workload& workload, const std::vector<ComponentId>&, Options& options,
+            std::vector<std::string>&) {
+  if (!options.has("free_ram")) return;
+  if (!has_checkpoint(workload) || totals(workload).weight_bytes <= room_for_copies(options.size("free_ram")))
+    options.unset("free_ram");
 }
 
 std::optional<std::string> cannot_run(const Workload& workload, const std::vector<Assignment>& assignments) {
@@ -361,7 +433,12 @@ Policy sglang_policy() {
                   choice_option("residency_lifetime", {"stage", "permanent"},
                                 "Whether the resident blocks are loaded for the denoiser's stage, or once",
                                 {"dit_layerwise_residency_lifetime"}),
-                  switch_option("pin_cpu_memory", true, "Keep the blocks in pinned memory")},
+                  switch_option("pin_cpu_memory", true, "Keep the blocks in pinned memory"),
+                  {.name = "free_ram",
+                   .kind = OptionKind::Size,
+                   .help = "The RAM that is free at its start; blocks that do not fit stay in the checkpoint",
+                   .from_machine = FromMachine::FreeRam}},
+      .settle = sglang::settle,
       .hooks = sglang::hooks,
       .flags = sglang::flags,
       .dials = sglang::dials,

@@ -75,6 +75,19 @@ def test_sglang_pins_large_blocks_at_their_size():
     assert 0.95 * weights < pinned < 1.01 * weights
 
 
+def test_sglang_leaves_in_the_checkpoint_what_the_ram_cannot_hold():
+    flux = offsim.load("flux-dev", steps=2)
+    # The denoiser's 22 GiB of blocks are pinned first, and T5's 9 GiB find no room.
+    short = offsim.simulate(flux, "sglang", gpu="rtx-4090", ram="32GiB")
+    assert (short.fits, short.safe) == (True, True)
+    assert 0.95 * FLUX_BYTES < short["pinned_bytes"] < 27 * 2**30
+    assert short["step_s"] == pytest.approx(
+        offsim.simulate(flux, "sglang", gpu="rtx-4090")["step_s"], rel=0.02
+    )
+    # Weights that loading converts have no file to stay in.
+    assert not offsim.simulate("wan-14b", "sglang", steps=1, gpu="rtx-4090", ram="32GiB").fits
+
+
 def test_sglang_leaves_a_large_embedding_table_on_the_host():
     table = 256_384 * 4096 * 2
     prediction = offsim.simulate("wan-14b/text_encoder", "sglang", gpu="ideal")
