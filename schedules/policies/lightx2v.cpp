@@ -124,8 +124,48 @@ class StreamManager : public Lockstep {
   std::size_t passes_of_step_ = 0;
 };
 
+// Wan's text encoder copies each block into one buffer just before it runs. Its embedding table is uploaded
+// by the first prompt, and never leaves.
+class T5Blocks : public Lockstep {
+ public:
+  explicit T5Blocks(const Target& target)
+      : Lockstep(target, one_buffer(target.builder.workload(), target.component)) {}
+
+  void set_up() {
+    for (std::size_t unit = 0; unit < count(); ++unit) store(unit, Place::Pinned);
+  }
+  void load() { keep_for_good(rest()); }
+
+ private:
+  static Loop one_buffer(const Workload& workload, ComponentId component) {
+    const BlockList blocks = main_blocks(workload, component);
+    return {divide(workload, component, blocks), blocks, {{blocks.size(), 1}}, Ahead::Nothing};
+  }
+};
+
+// It runs Wan's VAE in bf16, where diffusers takes float32. The kernels keep their recorded times.
+void halve_activations_of_vae(Builder& builder, ComponentId component) {
+  const Workload& workload = builder.workload();
+  const auto is_wide = [&](TensorId id) { return workload.tensors[id].dtype == "float32"; };
+  if (model_class(workload, component) != "AutoencoderKLWan" ||
+      !std::ranges::all_of(workload.components[component].tensors, is_wide))
+    return;
+  for (const PassId id : passes_of(workload, component)) {
+    Pass pass = workload.passes[id];
+    for (Step& each : pass.steps) {
+      if (auto* allocate = std::get_if<step::Allocate>(&each))
+        allocate->bytes = Bytes((allocate->bytes.count() + 1) / 2);
+    }
+    builder.replace_pass(id, std::move(pass));
+  }
+}
+
 Hooks hooks(const Target& target) {
-  if (target.options.flag("cpu_offload")) return denoiser_hooks<StreamManager>(target);
+  halve_activations_of_vae(target.builder, target.component);
+  if (target.options.flag("cpu_offload")) {
+    const bool is_t5 = model_class(target.builder.workload(), target.component) == "UMT5EncoderModel";
+    return is_t5 && !is_denoiser(target) ? hooks_of<T5Blocks>(target) : denoiser_hooks<StreamManager>(target);
+  }
   const ModuleId root = target.builder.workload().components[target.component].root;
   return {.set_up = [&weights = target.weights, root] { weights.to_device(root); }};
 }

@@ -30,6 +30,18 @@ TEST_CASE("musubi swaps at most 34 blocks of Flux, and only Krea 2 has the uploa
   CHECK(flags_for(flux, "musubi:blocks_to_swap=8") == "--blocks_to_swap 8 --fp8 --fp8_t5");
 }
 
+TEST_CASE("LightX2V holds one block of Wan's text encoder, beside its embedding table") {
+  const Workload wan = in_catalog("wan-14b");
+  const Prediction prediction = simulate(wan, lower(wan, "lightx2v"), preset("ideal"));
+  const double table = 2.0 * 256'384 * 4096;
+  const double block = 2.0 * 4096 * (4 * 4096 + 3 * 10'240);
+  CHECK(prediction.hazards.empty());
+  CHECK(prediction.passes.front().peak_weight_bytes.real() == Approx(table + block).epsilon(1e-3));
+  CHECK(prediction.passes[1].h2d_bytes.real() == Approx(24 * block).epsilon(1e-3));
+  // The table stays beside the VAE, which it runs in bf16.
+  CHECK(simulate(wan, lower(wan, "lightx2v"), preset("rtx-4070")).timing.fits_device);
+}
+
 TEST_CASE("musubi recycles its pinned buffers, so it pins one block more than it swaps") {
   std::string table = "name,bytes,compute_ms\n";
   for (int block = 0; block < 20; ++block) table += fmt::format("blocks.{},512MiB,10\n", block);
