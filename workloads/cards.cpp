@@ -85,7 +85,11 @@ CardName split_card_name(std::string_view name) {
   for (const std::string& word : split(text, ' ')) {
     if (std::ranges::count(kFillerWords, word) > 0) continue;
     const bool is_size = word.ends_with("gb") && word.find_first_not_of("0123456789") == word.size() - 2;
-    (is_size ? parts.size : parts.model) += word;
+    if (is_size) {
+      parts.size += word;
+    } else {
+      parts.model += word;
+    }
   }
   for (const std::string_view prefix : {"nvidia", "geforce", "tesla", "rtx"}) {
     if (parts.model.starts_with(prefix)) parts.model.erase(0, prefix.size());

@@ -6,6 +6,7 @@
 
 #include "offsim/workloads/compilation.hpp"
 #include "offsim/workloads/denoisers.hpp"
+#include "offsim/workloads/distinct_passes.hpp"
 #include "offsim/workloads/fusion.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
 
@@ -97,17 +98,8 @@ void for_each_run(Pass& pass, const Visitor& visit) {
   }
 }
 
-// The distinct passes of these components, in the order of their first use.
 std::vector<PassId> passes_of(const Workload& workload, const std::set<ComponentId>& components) {
-  std::vector<PassId> passes;
-  std::set<PassId> seen;
-  for (const Stage& stage : workload.stages) {
-    if (!components.contains(stage.component)) continue;
-    for (const PassId pass : stage.passes) {
-      if (seen.insert(pass).second) passes.push_back(pass);
-    }
-  }
-  return passes;
+  return distinct_passes(workload, [&](ComponentId id) { return components.contains(id); });
 }
 
 void fuse_kernels(Workload& workload, const Workload& eager, Compilation& compilation) {

@@ -69,11 +69,13 @@ void resize_layers(Workload& workload, ComponentId component, const Storage& sto
 }
 
 bool is_mostly_16_bit(const Workload& workload, ComponentId component) {
-  Bytes narrow;
+  Bytes all;
   Bytes wide;
-  for (const TensorId id : workload.components[component].tensors)
-    (workload.tensors[id].dtype == "float32" ? wide : narrow) += workload.tensors[id].bytes;
-  return narrow > wide;
+  for (const TensorId id : workload.components[component].tensors) {
+    all += workload.tensors[id].bytes;
+    if (workload.tensors[id].dtype == "float32") wide += workload.tensors[id].bytes;
+  }
+  return all - wide > wide;
 }
 
 // The parents of these layers convert their input to the weight's type, which then must not be a narrow one.

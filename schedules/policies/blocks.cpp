@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "offsim/schedules/module_tree.hpp"
+#include "offsim/workloads/distinct_passes.hpp"
 
 namespace offsim {
 namespace {
@@ -121,16 +122,7 @@ Table<ModuleId, double> bytes_below(const Workload& workload, ComponentId compon
 }  // namespace
 
 std::vector<PassId> passes_of(const Workload& workload, ComponentId component) {
-  std::vector<PassId> passes;
-  Table<PassId, bool> seen(workload.passes.size(), false);
-  for (const Stage& stage : workload.stages) {
-    if (stage.component != component) continue;
-    for (const PassId pass : stage.passes) {
-      if (!seen[pass]) passes.push_back(pass);
-      seen[pass] = true;
-    }
-  }
-  return passes;
+  return distinct_passes(workload, [&](ComponentId id) { return id == component; });
 }
 
 std::vector<BlockList> find_block_lists(const Workload& workload, ComponentId component) {

@@ -221,7 +221,11 @@ class GroupOffloading {
   static void extend_trace(Hook& root, ModuleId module) {
     if (!root.trace) return;
     Trace& trace = *root.trace;
-    (trace.last.valid() ? trace.successors[trace.last] : trace.first) = module;
+    if (trace.last.valid()) {
+      trace.successors[trace.last] = module;
+    } else {
+      trace.first = module;
+    }
     trace.successors.emplace(module, ModuleId());
     trace.last = module;
   }

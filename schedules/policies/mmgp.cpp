@@ -54,9 +54,9 @@ bool may_join(const std::string& arriving, const std::string& present) {
   return is_text_encoder(arriving) && (is_text_encoder(present) || present == "vae");
 }
 
-class Shuttle : public Mover {
+class BlockLoader : public Mover {
  public:
-  Shuttle(const Target& target, const Blocks& blocks, std::optional<double> budget)
+  BlockLoader(const Target& target, const Blocks& blocks, std::optional<double> budget)
       : Mover(target, blocks.division),
         component_(workload_.components[target.component]),
         active_(target.shared.has_value() ? std::any_cast<Active&>(target.shared)
@@ -84,11 +84,11 @@ class Shuttle : public Mover {
 
   void begin_pass(PassId) {
     if (std::ranges::count(active_, this) > 0) return;
-    const auto gives_way = [&](const Shuttle* other) {
+    const auto gives_way = [&](const BlockLoader* other) {
       return !may_join(component_.name, other->component_.name);
     };
     if (std::ranges::any_of(active_, gives_way)) {
-      for (Shuttle* other : std::exchange(active_, {})) other->give_way();
+      for (BlockLoader* other : std::exchange(active_, {})) other->give_way();
       builder_.emit(op::EmptyCache{});
     }
     active_.push_back(this);
@@ -115,7 +115,7 @@ class Shuttle : public Mover {
   }
 
  private:
-  using Active = std::vector<Shuttle*>;  // the models that are on the device
+  using Active = std::vector<BlockLoader*>;  // the models that are on the device
 
   // The tensors are packed into chunks, which PyTorch's pinned cache rounds up to a power of two.
   void round_up(Bytes chunk) {
@@ -157,7 +157,7 @@ class Shuttle : public Mover {
 Hooks hooks(const Target& target) {
   const Workload& workload = target.builder.workload();
   const std::optional<double> budget = budget_for(workload, target.component, target.options);
-  return hooks_of<Shuttle>(target, blocks_under(workload, target.component, budget), budget);
+  return hooks_of<BlockLoader>(target, blocks_under(workload, target.component, budget), budget);
 }
 
 // The types of the parameters that are not quantised.

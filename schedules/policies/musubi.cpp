@@ -38,9 +38,9 @@ std::string stream_name(std::size_t list) { return list == 0 ? "copy" : fmt::for
 
 // A finished block is copied back, and another takes its memory. The runtime does that on a worker thread.
 // Here the main thread does the worker's host copies, at the point where it would wait for them.
-class Exchange : public Mover {
+class BlockSwapper : public Mover {
  public:
-  explicit Exchange(const Target& target)
+  explicit BlockSwapper(const Target& target)
       : Mover(target, division_of(target.builder.workload(), target.component)),
         pinned_(target.options.flag("use_pinned_memory_for_block_swap")),
         staged_(builder_.new_event()) {
@@ -273,7 +273,7 @@ class UploadOnly : public Mover {
 
 Hooks hooks(const Target& target) {
   return target.options.flag("block_swap_h2d_only") ? denoiser_hooks<UploadOnly>(target)
-                                                    : denoiser_hooks<Exchange>(target);
+                                                    : denoiser_hooks<BlockSwapper>(target);
 }
 
 void settle(const Workload& workload, const std::vector<ComponentId>& components, Options& options,

@@ -3,20 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "offsim/workloads/distinct_passes.hpp"
+
 namespace offsim {
 namespace {
-
-std::vector<PassId> passes_in_running_order(const Workload& workload) {
-  std::vector<PassId> passes;
-  Table<PassId, bool> seen(workload.passes.size(), false);
-  for (const Stage& stage : workload.stages) {
-    for (const PassId pass : stage.passes) {
-      if (!seen[pass]) passes.push_back(pass);
-      seen[pass] = true;
-    }
-  }
-  return passes;
-}
 
 // Sorts them, and joins those of a member that is called more than once.
 void merge_member_loads(std::vector<ExpertLoad>& loads) {
@@ -53,7 +43,7 @@ std::vector<ExpertLayer> called_expert_lists(const Workload& workload) {
 
   std::vector<ExpertLayer> layers;
   std::map<ModuleId, std::size_t> positions;
-  for (const PassId pass : passes_in_running_order(workload)) {
+  for (const PassId pass : distinct_passes(workload, [](ComponentId) { return true; })) {
     std::map<std::size_t, std::int32_t> calls;
     ModuleId inside;
     for (const Step& each : workload.passes[pass].steps) {

@@ -3,19 +3,14 @@
 REPLY gets the workload or, with an exit status of 2 or 3, one line that says what is wrong.
 """
 
-import logging
 import sys
-import warnings
-from pathlib import Path
 
 from offsim.catalog import find_recipe, record_recipe
 from offsim.catalog.cache import cache_file, read_cached, store
 from offsim.catalog.settings import parsed
-from offsim.errors import RecordingError
+from offsim.errors import UnavailableError
 from offsim.files import json_bytes
-
-ANSWERED, BAD_INPUT, UNAVAILABLE = 0, 2, 3
-LONGEST_MESSAGE = 800  # characters; a library may list every class that it has
+from offsim.reply import reply_with
 
 
 def _recording(source: str, words: list[str]) -> bytes:
@@ -36,24 +31,18 @@ def _recording(source: str, words: list[str]) -> bytes:
     return workload
 
 
-def main(reply: str, source: str, *words: str) -> int:
-    # The libraries warn about weights, tokenizers and devices, none of which a recording has.
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
+def _answer(source: str, words: list[str]) -> bytes:
     try:
-        Path(reply).write_bytes(_recording(source, list(words)))
-    except RecordingError as error:
-        status, message = BAD_INPUT, str(error)
+        return _recording(source, words)
     except ImportError as error:
-        status = UNAVAILABLE
-        message = (
+        raise UnavailableError(
             f"recording {source} needs a library that {sys.executable} lacks ({str(error).strip()[:200]}); "
             "install it there with pip, or set OFFSIM_PYTHON to a Python that has it"
-        )
-    else:
-        return ANSWERED
-    Path(reply).write_text(" ".join(message.split())[:LONGEST_MESSAGE], errors="replace")
-    return status
+        ) from error
+
+
+def main(reply: str, source: str, *words: str) -> int:
+    return reply_with(reply, lambda: _answer(source, list(words)))
 
 
 if __name__ == "__main__":
