@@ -8,6 +8,7 @@
 
 #include "offsim/core/progress.hpp"
 #include "offsim/schedules/schedule.hpp"
+#include "offsim/workloads/denoisers.hpp"
 #include "offsim/workloads/language/routes.hpp"
 
 namespace offsim {
@@ -37,7 +38,12 @@ std::vector<std::string> patterns_to_check(std::size_t free_steps) {
 OtherPath cache_path(Workload workload, StepCache cache, const std::string& free_steps) {
   const std::string letters = std::string(cache.warm_up, 'm') + free_steps;
   for (const char letter : letters) cache.pattern.push_back(letter == 'h');
-  set_steps(workload, static_cast<std::int64_t>(letters.size() * cache.passes_per_step));
+  const auto per_step = static_cast<std::int64_t>(cache.passes_per_step);
+  if (takes_turns(workload)) {
+    set_denoising_steps(workload, std::ssize(letters), per_step);
+  } else {
+    set_steps(workload, std::ssize(letters) * per_step);
+  }
   add_step_cache(workload, cache, 0);
   return {fmt::format("where the cache's steps go {}", letters), std::move(workload)};
 }
@@ -96,7 +102,8 @@ std::vector<OtherPath> paths_to_check(const Workload& undrawn, const std::option
   }
   if (cache && cache->pattern.empty() && cache->hit_rate > 0 && cache->hit_rate < 1) {
     const std::size_t steps =
-        (repeated_passes(undrawn) + cache->passes_per_step - 1) / cache->passes_per_step;
+        (static_cast<std::size_t>(passes_from_first_step(undrawn)) + cache->passes_per_step - 1) /
+        cache->passes_per_step;
     Workload routed = undrawn;
     if (routing) {
       set_steps(routed, static_cast<std::int64_t>(undrawn.period));

@@ -4,10 +4,12 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "offsim/core/error.hpp"
 #include "offsim/schedules/policies/blocks.hpp"
 #include "offsim/schedules/varying.hpp"
+#include "offsim/workloads/denoisers.hpp"
 #include "offsim/workloads/language/cache_growth.hpp"
 
 namespace offsim {
@@ -131,7 +133,8 @@ StepCache step_cache_of(std::string_view method) {
 
 CacheHits add_step_cache(Workload& workload, const StepCache& cache, std::uint32_t seed) {
   stop_cache_growth(workload);
-  const std::size_t count = workload.stages[workload.repeated_stage].passes.size();
+  const auto count = static_cast<std::size_t>(passes_from_first_step(workload));
+  const bool spans_stages = takes_turns(workload);
   const std::size_t warm = cache.warm_up * cache.passes_per_step;
   if (count <= warm) {
     throw InputError(fmt::format("the cache warms up for {} step(s), and {} has no more; give more --steps",
@@ -142,12 +145,15 @@ CacheHits add_step_cache(Workload& workload, const StepCache& cache, std::uint32
   CacheHits tally;
   for (const ComponentId component : denoisers_among(workload, workload.components.ids())) {
     const std::set<ModuleId> blocks = cached_blocks(workload, component);
+    std::size_t index = 0;  // of the pass, from the cache's start
+    std::size_t call = 0;
+    bool hits = false;
     for (Stage& stage : workload.stages) {
       if (stage.component != component) continue;
+      if (std::exchange(call, stage.call) != stage.call || !spans_stages) index = 0;
       if (blocks.empty())
         throw InputError(fmt::format("{} has no blocks that a step cache could skip", stage.name));
-      bool hits = false;
-      for (std::size_t index = 0; index < stage.passes.size(); ++index) {
+      for (PassId& pass : stage.passes) {
         if (index % cache.passes_per_step == 0) {
           const std::size_t step = index / cache.passes_per_step;
           hits =
@@ -156,14 +162,16 @@ CacheHits add_step_cache(Workload& workload, const StepCache& cache, std::uint32
           tally.hits += hits ? 1 : 0;
           ++tally.steps;
         }
-        const PassId hit = cached.hit_of(stage.passes[index], blocks, stage.name);
-        if (hits) stage.passes[index] = hit;
+        const PassId hit = cached.hit_of(pass, blocks, stage.name);
+        if (hits) pass = hit;
+        ++index;
       }
     }
   }
   // Drawn hits never settle into a cycle, so their steady period is all that follows the warm-up.
   const std::size_t cycle = std::lcm(workload.period, cache.pattern.size() * cache.passes_per_step);
   workload.period = cache.pattern.empty() ? count - warm : std::min(cycle, count - warm);
+  workload.period = std::min(workload.period, workload.stages[workload.repeated_stage].passes.size());
   mark_decided_at_run_time(workload);
   return tally;
 }

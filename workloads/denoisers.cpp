@@ -31,25 +31,48 @@ void resize_stage(Stage& stage, std::int64_t steps, std::int64_t passes_per_step
   stage.passes.resize(count);
 }
 
-// The repeated stage's like in its call, if they are short and evenly spaced. Otherwise none.
-std::vector<std::size_t> alternating_stages(const Workload& workload) {
+// With a text encoder or a VAE between them, two stages of a denoiser each run all the steps: they are calls
+// of the whole pipeline, or chunks of a video.
+bool starts_anew(const Workload& workload, std::size_t earlier, std::size_t later) {
+  for (std::size_t index = earlier; index < later; ++index) {
+    const std::string& name = workload.components[workload.stages[index].component].name;
+    if (name.starts_with("text_encoder") || name.starts_with("vae")) return true;
+  }
+  return false;
+}
+
+// The stages of the repeated one's denoiser in its call, if there are several of one length. Otherwise none.
+std::vector<std::size_t> equal_stages(const Workload& workload) {
   const Stage& repeated = workload.stages[workload.repeated_stage];
-  if (!is_denoiser_name(workload.components[repeated.component].name) ||
-      repeated.passes.size() > kMostPassesInStep)
-    return {};
-  std::vector<std::size_t> turns;
+  if (!is_denoiser_name(workload.components[repeated.component].name)) return {};
+  std::vector<std::size_t> stages;
   for (std::size_t index = 0; index < workload.stages.size(); ++index) {
     const Stage& stage = workload.stages[index];
     if (stage.call != repeated.call || stage.component != repeated.component) continue;
     if (stage.passes.size() != repeated.passes.size()) return {};
-    if (turns.size() > 1 && index - turns.back() != turns[1] - turns[0]) return {};
-    turns.push_back(index);
+    stages.push_back(index);
   }
-  if (turns.size() < 2) return {};
-  // With these between them, they are calls of the whole pipeline or chunks of a video.
-  for (std::size_t index = turns[0]; index < turns[1]; ++index) {
-    const std::string& name = workload.components[workload.stages[index].component].name;
-    if (name.starts_with("text_encoder") || name.starts_with("vae")) return {};
+  if (stages.size() < 2) stages.clear();
+  return stages;
+}
+
+// Those stages, if each starts anew.
+std::vector<std::size_t> chunk_stages(const Workload& workload) {
+  std::vector<std::size_t> chunks = equal_stages(workload);
+  for (std::size_t index = 1; index < chunks.size(); ++index) {
+    if (!starts_anew(workload, chunks[index - 1], chunks[index])) return {};
+  }
+  return chunks;
+}
+
+// Those stages, if they are short and evenly spaced turns of one denoising.
+std::vector<std::size_t> alternating_stages(const Workload& workload) {
+  std::vector<std::size_t> turns = equal_stages(workload);
+  if (turns.empty() || workload.stages[turns[0]].passes.size() > kMostPassesInStep ||
+      starts_anew(workload, turns[0], turns[1]))
+    return {};
+  for (std::size_t index = 2; index < turns.size(); ++index) {
+    if (turns[index] - turns[index - 1] != turns[1] - turns[0]) return {};
   }
   return turns;
 }
@@ -93,6 +116,16 @@ void resize_rounds(Workload& workload, const std::vector<std::size_t>& turns, st
   number_stages(workload);
 }
 
+void resize_chunks(Workload& workload, const std::vector<std::size_t>& chunks, std::int64_t steps,
+                   std::int64_t passes_per_step) {
+  const std::int64_t most = kMaxSteps / (std::ssize(chunks) * passes_per_step);
+  if (steps > most) {
+    throw InputError(fmt::format("{} runs its steps {} times; give --steps up to the limit of {}",
+                                 workload.name, chunks.size(), most));
+  }
+  for (const std::size_t chunk : chunks) resize_stage(workload.stages[chunk], steps, passes_per_step);
+}
+
 void share_steps(Workload& workload, std::size_t first, std::int64_t steps, std::int64_t passes_per_step) {
   const std::int64_t early = steps_of_first_denoiser(workload, workload.stages[first], steps);
   resize_stage(workload.stages[first], early, passes_per_step);
@@ -118,7 +151,15 @@ std::vector<std::size_t> denoising_stages(const Workload& workload) {
   };
   if (hands_over(repeated)) return {repeated, repeated + 1};
   if (repeated > 0 && hands_over(repeated - 1)) return {repeated - 1, repeated};
+  if (auto chunks = chunk_stages(workload); !chunks.empty()) return chunks;
   return {repeated};
+}
+
+bool takes_turns(const Workload& workload) { return !alternating_stages(workload).empty(); }
+
+std::int64_t passes_from_first_step(const Workload& workload) {
+  return takes_turns(workload) ? denoising_passes(workload)
+                               : std::ssize(workload.stages[workload.repeated_stage].passes);
 }
 
 std::int64_t denoising_passes(const Workload& workload) {
@@ -136,10 +177,13 @@ void set_denoising_steps(Workload& workload, std::int64_t steps, std::int64_t pa
   const std::size_t calls = workload.stages.back().call + 1;
   workload.stages.resize(workload.stages.size() / calls);
   workload.repeated_stage %= workload.stages.size();
-  if (const auto turns = alternating_stages(workload); !turns.empty()) {
-    resize_rounds(workload, turns, passes);
+  const std::vector<std::size_t> stages = denoising_stages(workload);
+  if (takes_turns(workload)) {
+    resize_rounds(workload, stages, passes);
+  } else if (workload.stages[stages[0]].component == workload.stages[stages[1]].component) {
+    resize_chunks(workload, stages, steps, passes_per_step);
   } else {
-    share_steps(workload, denoising_stages(workload).front(), steps, passes_per_step);
+    share_steps(workload, stages.front(), steps, passes_per_step);
   }
   find_repeated_stage(workload);
   set_calls(workload, static_cast<std::int64_t>(calls));

@@ -107,7 +107,7 @@ class PassRewriter {
         return;
       case Unpacking::None:
         if (!is_product) return convert("dequantize", operand, true);
-        run.kernel = added(narrow_product(kernel, operand, format.dtype));
+        run.kernel = added(narrow_product(kernel, operand, format));
         return;
     }
   }
@@ -120,15 +120,16 @@ class PassRewriter {
   }
 
   // Quantises the input in one kernel, as vLLM and compiled torchao do.
-  Kernel narrow_product(const Kernel& kernel, const Operand& operand, const std::string& dtype) {
-    const Bytes narrow = Bytes(kernel.shape[0]) * kernel.shape[1] * kernel.shape[3];
-    const Bytes wide = narrow * (kernel.dtype == "float32" ? 4 : 2);
+  Kernel narrow_product(const Kernel& kernel, const Operand& operand, const WeightFormat& format) {
+    const std::int64_t inputs = (Bytes(kernel.shape[0]) * kernel.shape[1] * kernel.shape[3]).count();
+    const Bytes narrow =
+        Bytes::rounded(std::ceil(static_cast<double>(inputs) * static_cast<double>(format.bits) / 8));
+    const Bytes wide = Bytes(inputs) * (kernel.dtype == "float32" ? 4 : 2);
     steps_.emplace_back(step::Allocate{spare_++, narrow});
     steps_.emplace_back(step::Run{
-        added({.op = "quantize", .dtype = kernel.dtype, .shape = {narrow.count()}, .bytes = wide + narrow}),
-        {}});
+        added({.op = "quantize", .dtype = kernel.dtype, .shape = {inputs}, .bytes = wide + narrow}), {}});
     Kernel product = reading_packed(kernel, operand, "_scaled_mm");
-    product.dtype = dtype;
+    product.dtype = format.dtype;
     product.bytes = std::max(product.bytes - wide + narrow, operand.stored);
     return product;
   }

@@ -30,11 +30,7 @@ const std::vector<std::pair<std::string, WeightFormat>>& named_formats() {
         .column_bits = 32,
         .unpacking = Unpacking::InProduct}},
       {"nvfp4",
-       {.dtype = "nvfp4",
-        .bits = 4,
-        .group_columns = 16,
-        .group_bits = 8,
-        .unpacking = Unpacking::InProduct}}};
+       {.dtype = "nvfp4", .bits = 4, .group_columns = 16, .group_bits = 8, .unpacking = Unpacking::None}}};
   return formats;
 }
 

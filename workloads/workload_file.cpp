@@ -5,6 +5,7 @@
 
 #include "offsim/core/json.hpp"
 #include "offsim/core/text.hpp"
+#include "offsim/workloads/causal.hpp"
 #include "offsim/workloads/compilation.hpp"
 #include "offsim/workloads/language/language_file.hpp"
 #include "offsim/workloads/load.hpp"
@@ -82,6 +83,8 @@ Kernel read_kernel(const JsonValue& json) {
   for (const JsonValue& size : json["shape"].items(has_shape ? kShapeLength[kind] : 0))
     kernel.shape.push_back(size.integer());
   if (const auto strided = json.find("strided")) kernel.strided = strided->boolean();
+  if (const auto causal = json.find("causal"); causal && causal->boolean())
+    kernel.op.insert(0, kCausalPrefix);
   if (const auto launches = json.find("launches")) kernel.launches = launches->integer(0, 1'000'000);
   if (const auto time = json.find("time_ns")) kernel.measured = Nanoseconds(time->integer());
   if (const auto library = json.find("library"))
@@ -278,7 +281,7 @@ std::optional<std::string> check_workload_keys(const JsonValue& root) {
     check_each(component, "tensors", {"name", "kind", "dtype", "elements", "bytes", "shares"});
     check_each(component, "kernels",
                {"op", "kind", "dtype", "shape", "flops", "bytes", "strided", "time_ns", "launches", "library",
-                "experts"});
+                "experts", "causal"});
     check_each(component, "passes", {"entry", "steps"});
   }
   if (const auto compilation = root.find("compilation")) {

@@ -2,6 +2,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "offsim/workloads/causal.hpp"
 #include "offsim/workloads/language/language_file.hpp"
 #include "offsim/workloads/load.hpp"
 
@@ -30,6 +31,7 @@ Json kernel_file_json(const Kernel& kernel) {
   Json json{{"op", kernel.op},       {"kind", kKinds.at(static_cast<std::size_t>(kernel.kind))},
             {"dtype", kernel.dtype}, {"shape", kernel.shape},
             {"flops", kernel.flops}, {"bytes", kernel.bytes.count()}};
+  if (is_causal(kernel)) json.update({{"op", kernel.op.substr(kCausalPrefix.size())}, {"causal", true}});
   if (kernel.strided) json["strided"] = true;
   if (kernel.launches != 1) json["launches"] = kernel.launches;
   if (kernel.measured) json["time_ns"] = kernel.measured->count();

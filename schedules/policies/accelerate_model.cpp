@@ -1,7 +1,8 @@
 #include <algorithm>
 
 #include "offsim/core/text.hpp"
-#include "offsim/schedules/policy.hpp"
+#include "offsim/schedules/policies/mover.hpp"
+#include "offsim/schedules/policies/offload_sequence.hpp"
 
 // accelerate's cpu_offload_with_hook, chained as enable_model_cpu_offload chains it.
 namespace offsim::accelerate_model {
@@ -13,17 +14,28 @@ bool offloads_finally(const Workload& workload, const Options& options) {
   return options.flag_or("final_offload", default_final_offload(workload));
 }
 
-// A pipeline lists its chain in the order of last use: a VAE that also encodes still comes last.
-// Components that never run come first, where they disturb nothing.
-std::vector<Assignment> chain_of(const Workload& workload, std::vector<Assignment> assignments) {
-  Table<ComponentId, std::size_t> last_use(workload.components.size(), 0);
-  for (std::size_t stage = 0; stage < workload.stages.size(); ++stage) {
-    last_use[workload.stages[stage].component] = stage + 1;
+// Whether the code is the pipeline's own enable_model_cpu_offload().
+bool is_whole_pipeline(const Workload& workload, const std::vector<Assignment>& assignments) {
+  return !workload.pipeline.empty() && assignments.size() == workload.components.size() &&
+         std::ranges::all_of(
+             assignments, [&](const Assignment& each) { return offloads_finally(workload, each.options); });
+}
+
+// Each link sends the one before it back to the host. A ControlNet is no link, and so stays to the end.
+// Most pipelines list all components in the order of last use, so that a VAE that also encodes comes last.
+std::vector<ComponentId> chain_of(const Workload& workload, const std::vector<Assignment>& assignments) {
+  std::vector<ComponentId> chain = components_of(assignments);
+  Table<ComponentId, std::ptrdiff_t> rank(workload.components.size(), 0);
+  if (const auto names = accelerate::offload_sequence(workload)) {
+    for (const ComponentId id : chain)
+      rank[id] = std::ranges::find(*names, workload.components[id].name) - names->begin();
+    std::erase_if(chain, [&](ComponentId id) { return rank[id] == std::ssize(*names); });
+  } else {
+    std::ptrdiff_t use = 0;
+    for (const Stage& stage : workload.stages) rank[stage.component] = ++use;
   }
-  std::stable_sort(assignments.begin(), assignments.end(), [&](const Assignment& a, const Assignment& b) {
-    return last_use[a.component] < last_use[b.component];
-  });
-  return assignments;
+  std::ranges::stable_sort(chain, {}, [&](ComponentId id) { return rank[id]; });
+  return chain;
 }
 
 // The hook judges a whole model by one tensor.
@@ -37,11 +49,12 @@ Hooks hooks(const Target& target) {
   const Workload& workload = builder.workload();
   const Component& component = workload.components[target.component];
 
-  const Component* previous = nullptr;
-  for (const Assignment& link : chain_of(workload, target.peers)) {
-    if (link.component == target.component) break;
-    previous = &workload.components[link.component];
-  }
+  const std::vector<ComponentId> chain = chain_of(workload, target.peers);
+  const auto link = std::ranges::find(chain, target.component);
+  const Component* previous =
+      link == chain.begin() || link == chain.end() ? nullptr : &workload.components[*(link - 1)];
+  const bool stays = link == chain.end() && accelerate::is_excluded(workload, target.component) &&
+                     is_whole_pipeline(workload, target.peers);
   const bool offloads = offloads_finally(workload, target.options);
   const bool empties_cache =
       !workload.pipeline.empty() && target.component == target.peers.back().component &&
@@ -57,11 +70,16 @@ Hooks hooks(const Target& target) {
     }
     if (!is_on_device(weights, component)) weights.to_device(component.root);
   };
-  const auto end_run = [&builder, &weights, &component, offloads, empties_cache] {
+  const auto set_up = [&weights, &component, stays] {
+    if (stays) weights.to_device(component.root);
+  };
+  // A call ends by enabling the offload anew.
+  const auto end_run = [&builder, &weights, &component, offloads, empties_cache, set_up] {
     if (offloads) weights.to_host(component.root);
     if (empties_cache) builder.emit(op::EmptyCache{});
+    set_up();
   };
-  return {.begin_pass = begin_pass, .end_run = end_run};
+  return {.set_up = set_up, .begin_pass = begin_pass, .end_run = end_run};
 }
 
 void settle(const Workload& workload, const std::vector<ComponentId>&, Options& options,
@@ -75,17 +93,20 @@ void python(const Workload& workload, const std::vector<Assignment>& assignments
     if (!offloads_finally(workload, assignment.options)) continue;
     finish.push_back("    " + python_module(workload, assignment.component) + R"(.to("cpu"))");
   }
-  if (!workload.pipeline.empty() && finish.size() == workload.components.size()) {
+  if (is_whole_pipeline(workload, assignments)) {
     code.lines.emplace_back("pipe.enable_model_cpu_offload()");
     return;
   }
 
   code.imports.insert("from accelerate import cpu_offload_with_hook");
-  std::string link;
-  for (const Assignment& assignment : chain_of(workload, assignments)) {
-    code.lines.push_back("_, hook = cpu_offload_with_hook(" + python_module(workload, assignment.component) +
-                         R"(, torch.device("cuda:0"))" + link + ")");
-    link = ", prev_module_hook=hook";
+  const auto call = [&](ComponentId id) {
+    return "cpu_offload_with_hook(" + python_module(workload, id) + R"(, torch.device("cuda:0"))";
+  };
+  const std::vector<ComponentId> chain = chain_of(workload, assignments);
+  for (const ComponentId id : chain)
+    code.lines.push_back("_, hook = " + call(id) + (id == chain.front() ? ")" : ", prev_module_hook=hook)"));
+  for (const Assignment& each : assignments) {
+    if (std::ranges::count(chain, each.component) == 0) code.lines.push_back(call(each.component) + ")");
   }
   code.imports.insert("import torch");
   if (finish.empty()) return;

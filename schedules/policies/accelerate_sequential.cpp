@@ -3,6 +3,7 @@
 
 #include "offsim/schedules/policies/accelerate_hooks.hpp"
 #include "offsim/schedules/policies/model_support.hpp"
+#include "offsim/schedules/policies/offload_sequence.hpp"
 
 // accelerate's cpu_offload, which enable_sequential_cpu_offload applies to each component.
 namespace offsim::accelerate_sequential {
@@ -19,8 +20,24 @@ bool offloads_buffers(const Workload& workload, ComponentId component, const Opt
   return options.flag_or("offload_buffers", default_offload_buffers(workload, component));
 }
 
+bool is_default(const Workload& workload, ComponentId component, const Options& options) {
+  return offloads_buffers(workload, component, options) == default_offload_buffers(workload, component);
+}
+
+// Whether the code is the pipeline's own enable_sequential_cpu_offload().
+bool is_whole_pipeline(const Workload& workload, const std::vector<Assignment>& assignments) {
+  return !workload.pipeline.empty() && assignments.size() == workload.components.size() &&
+         std::ranges::all_of(assignments, [&](const Assignment& each) {
+           return is_default(workload, each.component, each.options);
+         });
+}
+
 Hooks hooks(const Target& target) {
   const Workload& workload = target.builder.workload();
+  if (accelerate::is_excluded(workload, target.component) && is_whole_pipeline(workload, target.peers)) {
+    const ModuleId root = workload.components[target.component].root;
+    return {.set_up = [&weights = target.weights, root] { weights.to_device(root); }};
+  }
   const bool buffers = offloads_buffers(workload, target.component, target.options);
   accelerate::Dispatch dispatch{Table<TensorId, Place>(workload.tensors.size(), Place::Device)};
   for (const TensorId tensor : workload.components[target.component].tensors) {
@@ -29,10 +46,6 @@ Hooks hooks(const Target& target) {
       dispatch.homes[tensor] = Place::Pageable;
   }
   return accelerate::align_devices(target, std::move(dispatch));
-}
-
-bool is_default(const Workload& workload, ComponentId component, const Options& options) {
-  return offloads_buffers(workload, component, options) == default_offload_buffers(workload, component);
 }
 
 void settle(const Workload& workload, const std::vector<ComponentId>& components, Options& options,
@@ -44,10 +57,7 @@ void settle(const Workload& workload, const std::vector<ComponentId>& components
 }
 
 void python(const Workload& workload, const std::vector<Assignment>& assignments, PythonCode& code) {
-  if (!workload.pipeline.empty() && assignments.size() == workload.components.size() &&
-      std::all_of(assignments.begin(), assignments.end(), [&](const Assignment& each) {
-        return is_default(workload, each.component, each.options);
-      })) {
+  if (is_whole_pipeline(workload, assignments)) {
     code.lines.emplace_back("pipe.enable_sequential_cpu_offload()");
     return;
   }

@@ -47,4 +47,9 @@ TEST_CASE("fp8 products are faster from Ada on") {
   CHECK(teraflop_ms(89, KernelKind::Matmul, "float8_e4m3fn") == Approx(5));
 }
 
+TEST_CASE("fp4 products are faster from Blackwell on") {
+  CHECK(teraflop_ms(90, KernelKind::Matmul, "nvfp4") == Approx(10));
+  CHECK(teraflop_ms(120, KernelKind::Matmul, "nvfp4") == Approx(2.5));
+}
+
 }  // namespace offsim

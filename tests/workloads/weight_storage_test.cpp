@@ -187,5 +187,5 @@ TEST_CASE("a denoiser's turns are steps only if no VAE runs between them") {
     return workload;
   };
   CHECK(passes_after(taking_turns_with("unconditional_transformer"), 3) == Passes{2, 2, 2, 2, 2, 2});
-  CHECK(passes_after(taking_turns_with("vae"), 3) == Passes{6, 2, 2, 2});
+  CHECK(passes_after(taking_turns_with("vae"), 3) == Passes{6, 2, 6, 2});  // chunks, of three steps each
 }

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -30,6 +31,7 @@ from offsim.catalog.stored_weights import add_storage
 from offsim.errors import RecordingError
 from offsim.files import Json
 from offsim.recorder.known_values import known_values
+from offsim.recorder.pipeline_settings import DENOISERS, offload_settings
 from offsim.recorder.recording import Recording, pipeline_members
 
 SHORT_PROMPT_WORDS = 32
@@ -94,10 +96,10 @@ def record_pipeline(recipe: Recipe, given: Settings, arguments: Json) -> Json:
     if chooses_size and isinstance(output, torch.Tensor) and output.dim() >= 4:
         settings |= {"height": output.shape[-2], "width": output.shape[-1]}
     names = [workload["components"][component]["name"] for component, _ in calls_of(workload)]
-    passes = sum(name.startswith(("transformer", "unet")) for name in names)
+    passes = _denoising_passes(names)
     steps = arguments.get("num_inference_steps") or max(passes, 1)  # some have a fixed list of time steps
     workload["description"] = _description(recipe, settings, steps)
-    workload["settings"] = as_text(settings)
+    workload["settings"] = as_text(settings) | offload_settings(pipeline, list(members), names)
     workload["assumptions"] = [*values.assumptions, *_size_changes(recipe, settings, output)]
     if any(name in parameters and parameters[name].default for name in PROMPT_WRITERS):
         workload["assumptions"].append(
@@ -108,6 +110,12 @@ def record_pipeline(recipe: Recipe, given: Settings, arguments: Json) -> Json:
     if boundaries := _first_denoiser_steps(pipeline):
         workload["first_denoiser_steps"] = boundaries
     return workload
+
+
+def _denoising_passes(calls: list[str]) -> int:
+    """Of one run of the steps. A video in chunks has several, with its VAE between them."""
+    runs = itertools.groupby(calls, key=lambda name: name.startswith(("text_encoder", "vae")))
+    return max((sum(name.startswith(DENOISERS) for name in run) for _, run in runs), default=0)
 
 
 def _build_pipeline(recipe: Recipe) -> Any:

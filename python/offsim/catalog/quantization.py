@@ -14,7 +14,7 @@ ADVICE = (
 )
 SKIP_LISTS = "modules_to_not_convert", "llm_int8_skip_modules", "ignored_layers", "ignore", "exclude_modules"
 FP8, WEIGHT_ONLY = "float8_e4m3fn", {"unpacking": "in_product"}
-MXFP4: Json = {"like": "nvfp4", "dtype": "mxfp4", "group_columns": 32}
+MXFP4: Json = {"like": "nvfp4", "dtype": "mxfp4", "group_columns": 32, **WEIGHT_ONLY}
 LINEARS, FUSED_EXPERTS = "Linear", "<experts>"  # targets besides names and patterns
 
 
@@ -140,7 +140,8 @@ def _compressed_format(weights: Json, inputs: Json | None) -> tuple[str, Json]:
     bits, is_float = weights.get("num_bits", 8), weights.get("type", "int") == "float"
     size = _group_size(weights.get("group_size"))
     if is_float and bits == 4:
-        return ("mxfp4", MXFP4) if size == 32 else ("nvfp4", {"like": "nvfp4", "group_columns": size})
+        nvfp4 = {"like": "nvfp4", "group_columns": size, **({} if inputs else WEIGHT_ONLY)}
+        return ("mxfp4", MXFP4) if size == 32 else ("nvfp4", nvfp4)
     if is_float and bits != 8:
         raise _NotUnderstoodError(f"it has floats of {bits!r:.20} bits")
     stored = _packed_integers("awq", bits, size or None, not weights.get("symmetric", True))
@@ -204,7 +205,7 @@ def _torchao_format(given: Any, keywords: Json) -> tuple[str, Json]:
     if plain.startswith(("float8dynamicactivationfloat8", "float8dq")):
         return "w8a8", {"like": "w8a8"}
     if plain.startswith("nvfp4"):
-        return "nvfp4", {"like": "nvfp4"}
+        return "nvfp4", {"like": "nvfp4", **(WEIGHT_ONLY if "weightonly" in plain else {})}
     raise _NotUnderstoodError(f"offsim does not know torchao's {name!r:.60}")
 
 

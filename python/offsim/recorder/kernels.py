@@ -50,10 +50,11 @@ class Kernel:
     strided: bool
     variant: Hashable  # keeps apart calls whose rows are equal but whose times may not be
     experts: int = 0  # that it reads of each fused tensor
+    causal: bool = False
 
     def row(self) -> Json:
         row = {"op": self.op, "kind": self.kind, "dtype": self.dtype, "shape": list(self.shape)}
-        optional = {"strided": self.strided, "experts": self.experts}
+        optional = {"strided": self.strided, "experts": self.experts, "causal": self.causal}
         return row | {"flops": self.flops, "bytes": self.bytes} | {k: v for k, v in optional.items() if v}
 
 
@@ -85,7 +86,15 @@ def describe(
     layouts = tuple((tuple(each.shape), _steps(each), each.dtype) for each in (*read, *written))
     switches = tuple(argument for argument in args if isinstance(argument, bool))
     moved = _bytes_touched(name, read, written)
-    return Kernel(name, kind, dtype_name(dtype), shape, flops, moved, strided, (layouts, switches))
+    causal = name in ATTENTIONS and _is_causal(operator, args)
+    return Kernel(
+        name, kind, dtype_name(dtype), shape, flops, moved, strided, (layouts, switches), causal=causal
+    )
+
+
+def _is_causal(operator: OpOverload, args: Sequence[Any]) -> bool:
+    given = zip(operator._schema.arguments, args, strict=False)
+    return any(argument.name == "is_causal" and value for argument, value in given)
 
 
 def _matmul_shape(family: str, left: Tensor, output: Tensor) -> tuple[int, ...]:

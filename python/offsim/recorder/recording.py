@@ -23,6 +23,7 @@ from offsim.recorder.generation import Generation
 from offsim.recorder.interception import intercepted
 from offsim.recorder.inventory import without_compile_wrapper
 from offsim.recorder.kernels import Kernel
+from offsim.recorder.pipeline_settings import StepCounter, offload_settings
 from offsim.recorder.running_pass import RunningPass
 from offsim.recorder.trace import Trace, collector_paused
 
@@ -44,6 +45,8 @@ class Recording:
             roots, self._pipeline = pipeline_members(model), type(model).__name__
         self._name = name or type(model).__name__
         self._description = description
+        self._model = model
+        self._steps = StepCounter(model)
         self._components = [Component(key, root) for key, root in roots.items()]
         self._calls: list[tuple[Component, int]] = []  # with the id of the pass
         self.generation = None if self._pipeline else Generation(self._components[0])
@@ -112,6 +115,8 @@ class Recording:
             "components": [component.row() for component in components],
             "stages": list(self._stages(components)),
         }
+        if self._pipeline and (settings := self._pipeline_settings(components)):
+            workload["settings"] = settings
         if transfers := [
             {"component": index, **row}
             for index, component in enumerate(components)
@@ -175,6 +180,8 @@ class Recording:
         is_root = module_id == 0 and name == "forward"
         if self.generation:
             self.generation.begin(running.trace, args if is_root else (), kwargs if is_root else {})
+        elif self._pipeline:
+            self._steps.note_pass(component.name)
         self._running = running
         try:
             with running.observing():
@@ -215,6 +222,10 @@ class Recording:
                 "component": components.index(component),
                 "passes": [[pass_id, len(list(run))] for pass_id, run in runs],
             }
+
+    def _pipeline_settings(self, components: list[Component]) -> dict[str, str]:
+        members, calls = [each.name for each in components], [each.name for each, _ in self._calls]
+        return self._steps.settings() | offload_settings(self._model, members, calls)
 
     def _recorded_on(self) -> str:
         device = next((device for device in self._devices if device.type != "cpu"), self._devices[0])
