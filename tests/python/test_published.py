@@ -1,23 +1,20 @@
 """tools/published.py: the manual's tables are current, its rows are the sources', and its fit is blind."""
 
-import importlib
 import json
 import subprocess
 import sys
 import tomllib
 
+import published
+import published_files
+import published_fit
+import published_runs
 import pytest
 
 from command_line import ROOT, result, run
 
 TOOL = ROOT / "tools/published.py"
 REFERENCE = ROOT.parent / "shared/reference/measurements.json"
-
-
-@pytest.fixture
-def tool(monkeypatch):
-    monkeypatch.syspath_prepend(TOOL.parent)
-    return importlib.import_module
 
 
 def test_the_manual_is_current_and_the_presets_have_the_fitted_costs():
@@ -51,25 +48,23 @@ def test_the_rows_have_the_published_figures():
             assert all(row[key] == figure for key, figure in figures.items() if key in row)
 
 
-def test_the_fit_finds_a_cost_that_the_studies_agree_on(tool):
-    fitting = tool("published_fit")
+def test_the_fit_finds_a_cost_that_the_studies_agree_on():
     # Half of each time follows the cost, and the times are those of twice the cost.
-    samples = [fitting.Sample(f"study {number}", 15, 10, {"faults": 0.5}) for number in range(50)]
+    samples = [published_fit.Sample(f"study {number}", 15, 10, {"faults": 0.5}) for number in range(50)]
     costs = {"faults": 1.0, "python": 1.0}
-    assert fitting.fit(samples, costs, costs) == pytest.approx({"faults": 2, "python": 1}, rel=0.02)
+    assert published_fit.fit(samples, costs, costs) == pytest.approx({"faults": 2, "python": 1}, rel=0.02)
 
 
-def test_a_study_has_no_part_in_the_costs_that_predict_it(tool):
-    published, runs = tool("published"), tool("published_runs")
-    rows = [runs.Row({"id": "slow"}, {"name": "row", "time_s": 13})]
+def test_a_study_has_no_part_in_the_costs_that_predict_it():
+    rows = [published_runs.Row({"id": "slow"}, {"name": "row", "time_s": 13})]
     predictions = {"slow: row": {"host": "desktop", "time_s": 10, "shares": {"python": 1}}}
-    prior = tool("published_fit").PRIORS["desktop"]
+    prior = published_fit.PRIORS["desktop"]
     assert published.fit_without("slow", "desktop", rows, predictions) == prior
     assert published.fit_without(None, "desktop", rows, predictions)["python"] > 1.2 * prior["python"]
 
 
-def test_a_cause_is_stated_once_and_must_belong_to_a_study(tool):
-    table = tool("published_files").studies_table
+def test_a_cause_is_stated_once_and_must_belong_to_a_study():
+    table = published_files.studies_table
     rows = [({"title": title, "source": "url", "causes": ["link"]}, ["+5%"]) for title in "AB"]
     text = table(["Time"], rows, {"link": "It was narrow."})
     assert text.count("| +5% | link |") == 2
@@ -79,10 +74,9 @@ def test_a_cause_is_stated_once_and_must_belong_to_a_study(tool):
             table(["Time"], rows, causes)
 
 
-def test_a_row_cannot_have_a_rate_of_its_own(tool):
-    runs = tool("published_runs")
+def test_a_row_cannot_have_a_rate_of_its_own():
     with pytest.raises(SystemExit, match="a row cannot have compute-scale"):
-        runs.simulate(runs.Row({"id": "study"}, {"name": "row", "compute-scale": 2}))
+        published_runs.simulate(published_runs.Row({"id": "study"}, {"name": "row", "compute-scale": 2}))
 
 
 def test_the_host_class_changes_pageable_copies_and_narrows_the_range():

@@ -1,11 +1,13 @@
 """tools/published_language.py: the manual's tables are current, and its rows and models are the sources'."""
 
-import importlib
 import json
 import math
 import subprocess
 import sys
 
+import published_gguf
+import published_language
+import published_language_runs
 import pytest
 
 from command_line import ROOT, result
@@ -13,12 +15,6 @@ from command_line import ROOT, result
 TOOL = ROOT / "tools/published_language.py"
 REFERENCE = ROOT.parent / "shared/reference/llm-measurements.json"
 GIB = 1 << 30
-
-
-@pytest.fixture
-def tool(monkeypatch):
-    monkeypatch.syspath_prepend(TOOL.parent)
-    return importlib.import_module
 
 
 def test_the_manual_is_current_and_the_presets_have_the_fitted_constants():
@@ -38,18 +34,17 @@ def test_the_manual_is_current_and_the_presets_have_the_fitted_constants():
 
 
 @pytest.mark.skipif(not REFERENCE.is_file(), reason=f"{REFERENCE} is absent")
-def test_each_published_figure_is_predicted_or_said_to_be_left_out(tool):
-    runs = tool("published_language_runs")
+def test_each_published_figure_is_predicted_or_said_to_be_left_out():
     keys = ("tg_tok_s", "pp_tok_s", "pp_8192_tok_s", "pp_32k_tok_s", "vram_mib")
     for study in json.loads(REFERENCE.read_text())["studies"]:
         theirs = {row[key] for row in study["rows"] for key in keys if row.get(key)}
         ours = {
             case.measured
-            for case in runs.all_cases()
+            for case in published_language_runs.all_cases()
             if case.facts["id"] == study["id"] and case.kind != "fits"
         }
         assert ours <= theirs, study["id"]
-        assert ours == theirs or study["id"] in runs.published()["left_out"], study["id"]
+        assert ours == theirs or study["id"] in published_language_runs.published()["left_out"], study["id"]
 
 
 @pytest.mark.parametrize(
@@ -67,36 +62,38 @@ def test_each_published_figure_is_predicted_or_said_to_be_left_out(tool):
         ("mixtral-8x7b hqq", 17.54e9),
     ],
 )
-def test_a_model_has_the_size_that_its_study_states(tool, name, stated):
-    assert tool("published_language_runs").file_of(name).stat().st_size == pytest.approx(stated, rel=0.01)
+def test_a_model_has_the_size_that_its_study_states(name, stated):
+    assert published_language_runs.file_of(name).stat().st_size == pytest.approx(stated, rel=0.01)
 
 
-def test_a_file_of_400_gb_is_read_from_its_header(tool):
-    path = tool("published_language_runs").file_of("deepseek-v3 q4_k_m")
+def test_a_file_of_400_gb_is_read_from_its_header():
+    path = published_language_runs.file_of("deepseek-v3 q4_k_m")
     assert path.stat().st_size > 400e9
     assert not result("simulate", path, "--steps", 1, "--gpu", "rtx-4090", "-s", "resident")["fits"]
 
 
-def test_a_computers_own_figures_do_not_reach_its_fit(tool):
-    language = tool("published_language")
-    cases, stored = language.all_cases(), json.loads(language.STORE.read_text())
+def test_a_computers_own_figures_do_not_reach_its_fit():
+    cases, stored = published_language.all_cases(), json.loads(published_language.STORE.read_text())
     spoilt = {
         key: known | {"predicted": known["predicted"] * 1.3} if key.startswith("homelab") else known
         for key, known in stored.items()
     }
-    assert language.fit_without("homelab", cases, spoilt) == language.fit_without("homelab", cases, stored)
-    assert language.fit_without(None, cases, spoilt) != language.fit_without(None, cases, stored)
+    assert published_language.fit_without("homelab", cases, spoilt) == published_language.fit_without(
+        "homelab", cases, stored
+    )
+    assert published_language.fit_without(None, cases, spoilt) != published_language.fit_without(
+        None, cases, stored
+    )
 
 
 @pytest.mark.parametrize(("layers", "bytes_per_s"), [(99, 1e12), (0, 1e11)])
-def test_on_the_ideal_machine_a_token_takes_its_bytes_over_the_rate(tool, layers, bytes_per_s):
-    files = tool("published_gguf")
-    model, mix = files.FILES["llama-7b q4_0"]
-    shapes, types = files.shapes_of(model), files.types_of(model, mix)
+def test_on_the_ideal_machine_a_token_takes_its_bytes_over_the_rate(layers, bytes_per_s):
+    model, mix = published_gguf.FILES["llama-7b q4_0"]
+    shapes, types = published_gguf.shapes_of(model), published_gguf.types_of(model, mix)
     read = math.fsum(
-        files.size_of(shapes[name], types[name]) for name in shapes if name != "token_embd.weight"
+        published_gguf.size_of(shapes[name], types[name]) for name in shapes if name != "token_embd.weight"
     )
-    path = tool("published_language_runs").file_of("llama-7b q4_0")
+    path = published_language_runs.file_of("llama-7b q4_0")
     answer = result(
         "simulate",
         path,
