@@ -84,6 +84,7 @@ Json heading_fields(std::string_view command, const Workload& workload, const Ma
   Json json = result_json(command);
   json["workload"] = workload.name;
   json["steps"] = denoising_passes(workload);
+  json["call_count"] = workload.stages.back().call + 1;
   std::vector<std::string> repeated;
   for (const std::size_t stage : denoising_stages(workload)) {
     const std::string& name = workload.stages[stage].name;
@@ -92,8 +93,10 @@ Json heading_fields(std::string_view command, const Workload& workload, const Ma
   json["repeated_stage"] = workload.stages.size() > 1 ? Json(join(repeated, " and ")) : Json();
   json["settings"] = workload.settings;
   json["weight_type"] = weight_type(workload);
-  if (workload.decoder && !workload.decoder->has_encoder)
+  if (workload.decoder && !workload.decoder->has_encoder) {
     json["prompt_tokens"] = workload.decoder->prompt_tokens;
+    json["batch"] = workload.decoder->batch;
+  }
   json["machine"] = {{"name", machine.name},
                      {"link_bytes_per_s", machine.pinned_upload_rate.value},
                      {"device_memory_bytes", or_null(machine.device_memory)},

@@ -28,6 +28,7 @@ ShapeSweeps::ShapeSweeps(const Workload& first, const Machine& machine)
   fields_.erase("settings");
   fields_.erase("weight_type");
   fields_.erase("prompt_tokens");
+  fields_.erase("batch");
   fields_["recommended"] = fields_["baseline"] = nullptr;
 }
 

@@ -145,3 +145,10 @@ def test_bad_input_gets_status_2_and_one_line(tmp_path, arguments, message):
     assert (done.returncode, done.stdout) == (2, "")
     assert len(done.stderr.splitlines()) == 1
     assert message in done.stderr
+
+
+def test_a_result_says_how_many_sequences_and_calls_it_covers():
+    words = "simulate", "llama-3-8b", "--weights", "q4_0", "--tokens", 8, "--steps", 2, "-s", "resident"
+    one, several = result(*words), result(*words, "--batch", 4, "--calls", 3)
+    assert (one["batch"], one["call_count"]) == (1, 1)
+    assert (several["batch"], several["call_count"]) == (4, 3)
