@@ -29,8 +29,8 @@ struct Mark {
 // Also the engine that the work takes, unless both directions share one. The last two share the reader.
 enum class Work : std::uint8_t { Kernel, Upload, Download, CpuKernel, RamRead, DiskRead };
 
-// An upload, a kernel on the CPU or a copy by the reader, in a program where they compete for the RAM's
-// bandwidth.
+// An upload or a kernel on the CPU, in a program where they compete for the RAM's bandwidth; or a copy by the
+// reader.
 struct RamWork {
   Work work = Work::Upload;
   Nanoseconds duration;  // with the RAM to itself

@@ -49,8 +49,8 @@ void HostMemory<Device>::allocate(BufferId id, bool in_stream_order) {
   const Buffer& buffer = program_.buffers[id];
   state_[id] = {};
   if (buffer.place == Place::Pageable) {
-    state_[id] = {.counted = buffer.bytes, .untouched = true};
-    pageable_ += buffer.bytes;
+    state_[id] = {.counted = buffer.views_file ? Bytes() : buffer.bytes, .untouched = true};
+    pageable_ += state_[id].counted;
   } else if (buffer.place != Place::Disk) {
     allocate_pinned(buffer, in_stream_order);
   }
@@ -100,7 +100,8 @@ void HostMemory<Device>::copy(const op::HostCopy& copy) {
     return;
   }
   const double seconds = seconds_at(machine_.host_copy_rate, bytes.real()) + first_touch(copy.to);
-  if (copy.stream.valid()) return work_on_reader(SpanKind::Pin, "copy in host memory", seconds, bytes, 2);
+  if (copy.stream.valid())
+    return host_.queue_read(program_.reader_stream, SpanKind::Pin, "copy in host memory", seconds, bytes);
   work(to.place == Place::Pageable ? SpanKind::HostWork : SpanKind::Pin, "copy in host memory", seconds,
        bytes);
 }
@@ -115,10 +116,10 @@ void HostMemory<Device>::read_file(const op::HostCopy& copy, const Buffer& part)
   }
   const Bytes cached = part.bytes - missed;
   if (copy.stream.valid()) {
-    work_on_reader(SpanKind::Disk, "read file", seconds_at(machine_.disk_read_rate, missed.real()), missed,
-                   1);
-    work_on_reader(SpanKind::Pin, "read cached file", seconds_at(machine_.host_copy_rate, cached.real()),
-                   cached, 2);
+    host_.queue_read(program_.reader_stream, SpanKind::Disk, "read file",
+                     seconds_at(machine_.disk_read_rate, missed.real()), missed);
+    host_.queue_read(program_.reader_stream, SpanKind::Pin, "read cached file",
+                     seconds_at(machine_.host_copy_rate, cached.real()), cached);
     return;
   }
   const bool is_view = program_.buffers[copy.to].place == Place::Pageable;
@@ -152,10 +153,12 @@ void HostMemory<Device>::read_mapped(BufferId id, Bytes bytes, StreamId stream) 
     if (!in_setup_ && !std::exchange(state_[id].missed, true))
       mapped_reads_ +=
           bytes < buffer.bytes ? Bytes::rounded(missed.real() / bytes.real() * buffer.bytes.real()) : missed;
-    if (on_reader) return work_on_reader(SpanKind::Disk, "read checkpoint", seconds, missed, 1);
+    if (on_reader)
+      return host_.queue_read(program_.reader_stream, SpanKind::Disk, "read checkpoint", seconds, missed);
     host_.work(SpanKind::Disk, "read checkpoint", from_seconds(seconds), missed);
   } else if (seconds > 0) {
-    if (on_reader) return work_on_reader(SpanKind::Pin, "fault in mapped pages", seconds, fresh, 0);
+    if (on_reader)
+      return host_.queue_read(program_.reader_stream, SpanKind::Pin, "fault in mapped pages", seconds, fresh);
     host_.work(SpanKind::HostWork, "fault in mapped pages", from_seconds(seconds), fresh);
   }
 }
@@ -201,16 +204,6 @@ void HostMemory<Device>::walk(StateWalk& walk) {
 template <class Device>
 void HostMemory<Device>::work(SpanKind kind, std::string_view name, double seconds, Bytes bytes) {
   host_.work_unlocked(kind, name, from_seconds(seconds), bytes);
-}
-
-// A copy reads and writes each byte, and the disk only writes it. Where there are kernels on the CPU, they
-// are what competes with uploads.
-template <class Device>
-void HostMemory<Device>::work_on_reader(SpanKind kind, std::string_view name, double seconds, Bytes bytes,
-                                        int ram_transfers) {
-  const double ram =
-      program_.cpu_stream.valid() ? 0 : seconds_at(machine_.ram_rate, bytes.real() * ram_transfers);
-  host_.queue_read(program_.reader_stream, kind, name, from_seconds(seconds), from_seconds(ram), bytes);
 }
 
 template <class Device>

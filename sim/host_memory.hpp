@@ -62,7 +62,6 @@ class HostMemory {
   void read_mapped(BufferId id, Bytes bytes, StreamId stream);
   void release_mapped(BufferId id);
   void work(SpanKind kind, std::string_view name, double seconds, Bytes bytes);
-  void work_on_reader(SpanKind kind, std::string_view name, double seconds, Bytes bytes, int ram_transfers);
   void note_level();
 
   const Program& program_;

@@ -33,11 +33,13 @@ class HostThread {
     device_.advance(duration);
   }
 
-  // Queues work for the reader thread. `ram` is what its traffic takes at the RAM's full rate.
-  void queue_read(StreamId reader, SpanKind kind, std::string_view name, Nanoseconds duration,
-                  Nanoseconds ram, Bytes bytes) {
+  // Queues work for the reader thread. `host_copy_rate` already holds what a copy loses to uploads beside it.
+  void queue_read(StreamId reader, SpanKind kind, std::string_view name, double seconds, Bytes bytes) {
+    const Nanoseconds duration = from_seconds(seconds);
     if (duration == Nanoseconds(0)) return;
-    device_.run(reader, RamWork{kind == SpanKind::Disk ? Work::DiskRead : Work::RamRead, duration, ram,
+    device_.run(reader, RamWork{kind == SpanKind::Disk ? Work::DiskRead : Work::RamRead,
+                                duration,
+                                {},
                                 tracer_.active() ? tracer_.add_on_reader(kind, name, bytes) : SpanId()});
   }
 

@@ -33,8 +33,7 @@ class Interpreter {
         quantized_(workload, machine),
         copy_call_cost_(from_seconds(machine.copy_call_cost.value)),
         event_cost_(from_seconds(machine.event_cost.value)),
-        reads_host_memory_(program.cpu_stream.valid() || reads_over_link(program)),
-        shares_ram_(reads_host_memory_ || program.reader_stream.valid()) {
+        reads_host_memory_(program.cpu_stream.valid() || reads_over_link(program)) {
     const Nanoseconds launch = from_seconds(machine.launch_cost.value);
     const std::size_t kernels = workload.kernels.size() + program.kernels.size();
     kernel_costs_.reserve(kernels);
@@ -138,7 +137,7 @@ class Interpreter {
     host_.call(cost.call);
     wait_for_room(copy.stream);
     const SpanId span = tracer_.active() ? tracer_.add(copy, {called, device_.now()}) : SpanId();
-    if (shares_ram_ && cost.upload) {
+    if (reads_host_memory_ && cost.upload) {
       device_.run(copy.stream, RamWork{Work::Upload, cost.time, ram_time(cost.bytes), span});
     } else {
       device_.run(copy.stream, cost.upload ? Work::Upload : Work::Download, cost.time, span);
@@ -321,7 +320,6 @@ class Interpreter {
   Nanoseconds copy_call_cost_;
   Nanoseconds event_cost_;
   bool reads_host_memory_;  // some kernel does
-  bool shares_ram_;         // uploads have to, with those kernels or with the reader
   bool out_of_memory_ = false;
 };
 

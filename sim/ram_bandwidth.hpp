@@ -8,15 +8,14 @@
 
 namespace offsim {
 
-// Shares the RAM's bandwidth between an upload and the CPU's kernel or the reader's copy beside it. The one
-// that started first keeps its pace. The other gets what that leaves, and its own pace once the first has
-// ended.
+// Shares the RAM's bandwidth between the CPU's kernel and the upload that run together. The one that started
+// first keeps its pace. The other gets what that leaves, and its own pace once the first has ended.
 class RamBandwidth {
  public:
   // Returns how long the work reads. Where it may compete, work must come in order of start.
   Nanoseconds serve(const RamWork& work, Nanoseconds start) {
     if (work.ram == Nanoseconds(0)) return work.duration;
-    const User& other = users_[work.work == Work::Upload];
+    const User& other = users_[work.work != Work::CpuKernel];
     const std::int64_t share = share_of(work);
     Nanoseconds duration = work.duration;
     if (start < other.end && share + other.share > kWhole) {
@@ -26,14 +25,14 @@ class RamBandwidth {
       duration = done_together < duration ? together + duration - done_together
                                           : std::min(together, Nanoseconds::rounded(duration.real() / pace));
     }
-    User& own = users_[work.work != Work::Upload];
+    User& own = users_[work.work == Work::CpuKernel];
     own = {start, start + duration, share, std::max(share, own.largest_share)};
     return duration;
   }
 
   // Whether work that was served earlier has not started by `now`, and might have had to yield to this.
   [[nodiscard]] bool overtakes(const RamWork& work, Nanoseconds start, Nanoseconds now) const {
-    const User& other = users_[work.work == Work::Upload];
+    const User& other = users_[work.work != Work::CpuKernel];
     return work.ram > Nanoseconds(0) && start <= other.start && now < other.start &&
            share_of(work) + other.largest_share > kWhole;
   }
@@ -62,7 +61,7 @@ class RamBandwidth {
     return static_cast<std::int64_t>(work.ram.real() * static_cast<double>(kWhole) / work.duration.real());
   }
 
-  std::array<User, 2> users_;  // the latest upload, and the CPU's latest work
+  std::array<User, 2> users_;  // the latest upload, and the latest kernel
 };
 
 // Starts the work, enters it in the accounts and the timeline, and returns its end.

@@ -51,7 +51,9 @@ Json plan_components_json(const Workload& workload, const Plan& plan) {
                     {"disk_bytes", shares.disk.count()},
                     {"groups", shares.groups},
                     {"buffer_bytes", component.buffer.count()},
-                    {"early", component.early}});
+                    {"early", component.early},
+                    {"pooled", component.pooled},
+                    {"turn_period", component.period}});
   }
   return list;
 }
@@ -84,12 +86,11 @@ Result result_of(const Workload& workload, const Planning& planning, const std::
     const StepBound& bound = outcome.bound;
     json["bound_s"] = to_seconds(bound.step);
     json["gap"] = gap_to(outcome.prediction.step, bound.step);
-    json["bound"] = {{"compute_s", to_seconds(bound.compute)},
-                     {"link_s", to_seconds(bound.link)},
-                     {"disk_s", to_seconds(bound.disk)},
-                     {"scope", name_of(bound.scope)},
-                     {"covers", what_bound_covers(bound.scope)}};
+    json["bound"] = {{"compute_s", to_seconds(bound.compute)}, {"link_s", to_seconds(bound.link)},
+                     {"disk_s", to_seconds(bound.disk)},       {"host_s", to_seconds(bound.host)},
+                     {"scope", name_of(bound.scope)},          {"covers", what_bound_covers(bound.scope)}};
     json["policy"] = outcome.plan->policy.empty() ? Json() : Json(outcome.plan->policy);
+    json["read_ahead_bytes"] = outcome.plan->read_ahead.count();
     json["components"] = plan_components_json(workload, *outcome.plan);
     json["placement"] = outcome.plan->placed ? placement_fields(workload, *outcome.plan->placed) : Json();
   } else {

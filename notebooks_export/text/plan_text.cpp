@@ -66,7 +66,17 @@ std::string placement_text(const Json& plan) {
   if (!plan["policy"].is_null())
     return fmt::format("The fastest schedule found is the policy {}\n", cell(plan, "policy"));
   Json rows = plan["components"];
+  std::string notes;
+  if (plan.value("read_ahead_bytes", std::int64_t{0}) > 0)
+    notes = fmt::format("A reader thread stages weights that are not pinned, up to {} ahead. ",
+                        cell(plan, "read_ahead_bytes"));
   for (Json& row : rows) {
+    if (row.value("pooled", false)) {
+      notes += fmt::format("Weights and activations of {} share one pool. ", cell(row, "name"));
+      row["buffer_bytes"] = 0;
+    }
+    if (row.value("turn_period", 1) > 1)
+      notes += fmt::format("Streamed layers of {} take turns staying in the buffer. ", cell(row, "name"));
     for (const auto& field : row.items()) {
       if (field.key().ends_with("_bytes") && field.value() == 0) field.value() = nullptr;
     }
@@ -78,7 +88,8 @@ std::string placement_text(const Json& plan) {
                            {"groups", "groups"},
                            {"buffer_bytes", "buffer"},
                            {"pageable_bytes", "pageable"},
-                           {"disk_bytes", "on disk"}});
+                           {"disk_bytes", "on disk"}}) +
+         (notes.empty() ? "" : paragraph(std::string(trim(notes))));
 }
 
 std::string bound_text(const Json& plan) {
@@ -90,10 +101,12 @@ std::string bound_text(const Json& plan) {
         "The least memory found for a step of {} is --memory {} ({}).\n", cell(plan, "target_step_s"),
         spell_size(Bytes(plan["memory_bytes"].get<std::int64_t>())), cell(plan, "memory_bytes"));
   }
+  std::string host = bound["disk_s"] > 0 ? ", disk " + cell(bound, "disk_s") : "";
+  if (const double copies = bound.value("host_s", 0.0); copies > bound["disk_s"].get<double>())
+    host = (host.empty() ? ", host copies " : ", disk and host copies ") + cell(bound, "host_s");
   text += fmt::format("A step takes {}, {} above the lower bound of {} (compute {}, {} {}{}).\n",
                       cell(plan, "step_s"), percent_text(plan["gap"], 1), cell(plan, "bound_s"),
-                      cell(bound, "compute_s"), has_cpu ? "RAM" : "link", cell(bound, "link_s"),
-                      bound["disk_s"] > 0 ? ", disk " + cell(bound, "disk_s") : "");
+                      cell(bound, "compute_s"), has_cpu ? "RAM" : "link", cell(bound, "link_s"), host);
   if (has_cpu) text += paragraph(cell(bound, "covers"));
   if (plan["memory_bytes"].is_null()) return text;
   if (plan["margin_bytes"] == 0) return text + "The plan keeps no safety margin (--margin sets one).\n";

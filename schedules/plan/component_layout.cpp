@@ -28,7 +28,13 @@ std::map<PassId, PassUses> uses_by_pass(const Workload& workload, ComponentId co
   for (const WeightGroup& group : groups) {
     for (const TensorId tensor : group.tensors)
       group_of[tensor.index] = static_cast<std::int32_t>(sized.size());
-    sized.push_back({bytes_of(workload, group.tensors), group.keep});
+    sized.push_back({bytes_of(workload, group.tensors), group.keep, group.stays});
+  }
+  if (std::ranges::any_of(sized, [](const SizedGroup& group) { return group.stays != 0; }) &&
+      every_pass_of(workload, component).size() > 1) {
+    throw InputError(
+        fmt::format("the weights of {} cannot take turns, because its passes differ; remove \"turns\"",
+                    workload.components[component].name));
   }
   std::map<PassId, PassUses> passes;
   for (const PassId pass : every_pass_of(workload, component)) {
@@ -67,11 +73,11 @@ ComponentLayout lay_out(const Workload& workload, ComponentId component, const C
   ComponentLayout layout{.passes = uses_by_pass(workload, component, plan.groups)};
   std::vector<std::int32_t> renumbered(plan.groups.size(), -1);  // by first use
   for (auto& entry : layout.passes) {
-    if (!fit_uses(entry.second.uses, plan.buffer, arena)) {
+    if (!fit_uses(entry.second.uses, plan.buffer, streams_into_arena(plan, arena), plan.period)) {
       throw InputError(fmt::format(
           "the buffer of {} is {} bytes, too small for the groups that are needed together; {} bytes work",
           workload.components[component].name, plan.buffer.count(),
-          least_buffer(workload, component, plan.groups, arena).count()));
+          least_buffer(workload, component, plan, arena).count()));
     }
   }
   if (!knows_paths) follow_fullest_passes(workload, layout.passes);
@@ -102,16 +108,16 @@ ComponentLayout lay_out(const Workload& workload, ComponentId component, const C
 bool groups_fit_buffer(const Workload& workload, ComponentId component, const ComponentPlan& plan,
                        bool arena) {
   auto passes = planning::uses_by_pass(workload, component, plan.groups);
-  return std::ranges::all_of(
-      passes, [&](auto& entry) { return planning::fit_uses(entry.second.uses, plan.buffer, arena); });
+  return std::ranges::all_of(passes, [&](auto& entry) {
+    return planning::fit_uses(entry.second.uses, plan.buffer, streams_into_arena(plan, arena), plan.period);
+  });
 }
 
-Bytes least_buffer(const Workload& workload, ComponentId component, const std::vector<WeightGroup>& groups,
-                   bool arena) {
+Bytes least_buffer(const Workload& workload, ComponentId component, const ComponentPlan& plan, bool arena) {
   std::vector<std::vector<planning::Use>> passes;
-  for (auto& entry : planning::uses_by_pass(workload, component, groups))
+  for (auto& entry : planning::uses_by_pass(workload, component, plan.groups))
     passes.push_back(std::move(entry.second.uses));
-  return planning::least_buffer_for(std::move(passes), arena);
+  return planning::least_buffer_for(std::move(passes), streams_into_arena(plan, arena), plan.period);
 }
 
 }  // namespace offsim

@@ -117,7 +117,7 @@ LiveExperts split_off_experts(Workload& workload, Plan& plan) {
   ComponentPlan own{.groups =
                         groups_of_phase(workload, placed.decode, placed.pinned ? Home::Pinned : Home::Disk)};
   plan.arena = true;
-  own.buffer = std::max(placed.decode.buffer, least_buffer(workload, ComponentId(0), own.groups, plan.arena));
+  own.buffer = std::max(placed.decode.buffer, least_buffer(workload, ComponentId(0), own, plan.arena));
   if (!placed.decode.ahead) own.depth = 0;
   plan.components = {std::move(own)};
   return experts;
@@ -145,7 +145,7 @@ Refit refit_buffers(const Workload& workload, Plan& plan) {
   Refit refit;
   for (const ComponentId id : plan.components.ids()) {
     ComponentPlan& own = plan.components[id];
-    const auto least = [&] { return least_buffer(workload, id, own.groups, plan.arena); };
+    const auto least = [&] { return least_buffer(workload, id, own, plan.arena); };
     const Bytes planned = own.buffer;
     if (least() <= planned) continue;
     const std::vector<WeightGroup*> spare = groups_that_could_stream(workload, id, own);

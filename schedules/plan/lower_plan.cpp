@@ -1,16 +1,11 @@
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <array>
 #include <map>
 #include <memory>
 #include <tuple>
 
-#include "offsim/core/error.hpp"
-#include "offsim/schedules/loading.hpp"
 #include "offsim/schedules/lower.hpp"
 #include "offsim/schedules/plan/component_layout.hpp"
-#include "offsim/schedules/plan/read_ahead.hpp"
+#include "offsim/schedules/plan/sources.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/varying.hpp"
 
@@ -19,32 +14,12 @@ namespace offsim {
 namespace planning {
 namespace {
 
-bool starts_on_disk(const Plan& plan) {
-  const auto spills = [](const WeightGroup& group) {
-    return group.home == Home::Disk && group.keep != Keep::Run;
-  };
-  return plan.mapped || std::ranges::any_of(plan.components, [&](const ComponentPlan& component) {
-           return std::ranges::any_of(component.groups, spills);
-         });
-}
-
 // Not where step caches or routers decide which modules are called.
 bool knows_paths(const Workload& workload, const Plan& plan) {
   const bool has_lists =
       workload.mixture && std::ranges::any_of(workload.mixture->layers,
                                               [](const ExpertLayer& layer) { return layer.fused.empty(); });
   return plan.is_for_hooks || !(has_lists || is_decided_at_run_time(workload));
-}
-
-// Those that the plan reads from the checkpoint's files. Loading leaves the others in RAM.
-Table<TensorId, char> tensors_in_files(const Workload& workload, const Plan& plan) {
-  Table<TensorId, char> in_files(workload.tensors.size());
-  if (!starts_on_disk(plan)) return in_files;
-  for (const Component& component : workload.components) {
-    for (const TensorId tensor : component.tensors)
-      in_files[tensor] = static_cast<char>(can_stay_in_files(workload, component));
-  }
-  return in_files;
 }
 
 // Where one use of a group lands, and the event that says it has.
@@ -55,12 +30,10 @@ struct Slot {
 
 // A component's layout, and what changes while it runs.
 struct Track {
+  ComponentId id;
   const ComponentPlan* plan = nullptr;
-  std::string name;
   ComponentLayout layout;
   Ring ring;
-  std::vector<Storage> packed;                 // each group in RAM; null on disk
-  std::vector<std::vector<BufferId>> sources;  // of each group: that, or its tensors' files
   std::vector<KeptState> kept;
   std::map<std::int32_t, const Slot*> kept_slots;
   std::map<std::tuple<std::int32_t, std::int32_t, Bytes>, Slot> slots;
@@ -69,14 +42,16 @@ struct Track {
   bool open = false;
 };
 
-struct Turn {
+struct Call {
   Track* track = nullptr;  // null: nothing follows, or it may not start yet
   const PassUses* pass = nullptr;
+  Phase phase;
 };
 
 struct Upcoming {
   Track* track = nullptr;
   const Use* use = nullptr;  // null: no more are known
+  bool is_there = false;     // it needs no upload
 };
 
 class Runner {
@@ -88,24 +63,19 @@ class Runner {
         weights_(weights),
         copy_(builder.stream("copy")),
         computed_(builder.new_event()),
-        in_files_(tensors_in_files(workload_, plan)),
-        files_(workload_.tensors.size()) {
+        sources_(plan, builder, weights, copy_) {
     for (const ComponentId id : workload_.components.ids()) {
       const ComponentPlan& own = plan.components[id];
-      tracks_.add({&own, workload_.components[id].name,
-                   lay_out(workload_, id, own, plan.arena, knows_paths(workload_, plan)),
-                   Ring(own.buffer, plan.arena)});
+      tracks_.add({id, &own, lay_out(workload_, id, own, plan.arena, knows_paths(workload_, plan)),
+                   Ring(own.buffer, streams_into_arena(own, plan.arena))});
     }
   }
 
   void set_up() {
-    for (const ComponentId id : workload_.components.ids()) builder_.load_on_host(id);
-    for (const TensorId tensor : workload_.tensors.ids()) {
-      if (in_files_[tensor]) files_[tensor] = weights_.variable(tensor)->data;
-    }
+    sources_.load();
     upload_residents();
-    for (Track& track : tracks_) pack(track);
-    set_up_staging();
+    for (Track& track : tracks_) prepare(track);
+    sources_.start_staging();
     if (workload_.stages.size() == 1) open(tracks_[workload_.stages.front().component]);
   }
 
@@ -113,9 +83,13 @@ class Runner {
 
   void begin_pass(const PassStart& start) {
     Track& track = tracks_[stage_->component];
-    now_ = {&track, &track.layout.passes.at(start.pass)};
+    const std::int32_t period = track.plan->period;
     last_pass_ = !start.next.valid();
-    next_ = last_pass_ ? first_of_next_stage() : Turn{&track, &track.layout.passes.at(start.next)};
+    now_ = {&track, &track.layout.passes.at(start.pass), Phase(start.index, period, last_pass_)};
+    next_ = last_pass_
+                ? first_of_next_stage()
+                : Call{&track, &track.layout.passes.at(start.next), Phase(start.index + 1, period, false)};
+    in_period_ = static_cast<std::int64_t>(start.index % period);
     marker_ = 0;
     needed_ = 0;
   }
@@ -137,13 +111,14 @@ class Runner {
     for (std::size_t index = needed_; index < std::min(due, issued_); ++index)
       abandon_if_skipped(uses[index]);
     for (std::size_t index = needed_; index < std::min(due, read_); ++index) {
-      if (uses[index].forecast == Forecast::Skipped) reader_->give_up(name_of(*now_.track, uses[index]));
+      if (uses[index].forecast == Forecast::Skipped)
+        sources_.reader()->give_up(name_of(*now_.track, uses[index]));
     }
     if (marker == 0 || released || due > needed_) issue(due);
     for (bool hooked = false; needed_ < due; ++needed_) hand_over(uses[needed_], hooked);
     if (marker_ < now_.pass->markers) return;
     issued_ -= uses.size();
-    if (reader_) read_ -= uses.size();
+    if (sources_.reader() != nullptr) read_ -= uses.size();
     if (last_pass_) end_stage();
   }
 
@@ -159,13 +134,13 @@ class Runner {
     track.open = false;
     if (track.arena.valid()) builder_.emit(op::Free{track.arena});
     // Otherwise the next stage's inputs would settle in these blocks and keep them.
-    if (track.arena.valid() || track.activations.valid()) builder_.emit(op::EmptyCache{});
+    if (plan_.arena || track.activations.valid()) builder_.emit(op::EmptyCache{});
   }
 
   void describe(State& state) const {
-    state.insert(state.end(), {static_cast<std::int64_t>(issued_), must_wait_, has_guessed_, staging_turn_});
+    state.insert(state.end(), {static_cast<std::int64_t>(issued_), must_wait_, has_guessed_, in_period_});
     state.push_back(static_cast<std::int64_t>(read_));
-    if (reader_) reader_->describe(state);
+    sources_.describe(state);
     for (const Track& track : tracks_) {
       state.push_back(track.open);
       for (const KeptState kept : track.kept) state.push_back(static_cast<std::int64_t>(kept));
@@ -197,67 +172,21 @@ class Runner {
     for (const TensorId tensor : tensors) {
       const Storage target = declare({tensor}, arena, offset);
       offset += slot_size(workload_.tensors[tensor].bytes);
-      const Storage source =
-          in_files_[tensor] ? read_files({tensor}, Place::Pageable) : weights_.variable(tensor)->data;
+      const Storage source = sources_.of_resident(tensor);
       builder_.emit(op::Allocate{target->buffer});
       builder_.emit(op::Copy{source->buffer, target->buffer});
       point({tensor}, target);
     }
   }
 
-  void pack(Track& track) {
+  void prepare(Track& track) {
+    const std::string& name = workload_.components[track.id].name;
     track.kept.assign(track.layout.groups.size(), KeptState::Away);
-    track.arena = declare_arena("buffer of " + track.name, track.layout.arena);
+    if (streams_into_arena(*track.plan, plan_.arena))
+      track.arena = declare_arena("buffer of " + name, track.layout.arena);
     if (const Bytes bytes = track.plan->activations; bytes > Bytes(0))
-      track.activations =
-          builder_.declare({.name = "room for the activations of " + track.name, .bytes = bytes});
-    for (const WeightGroup& group : track.layout.groups) {
-      Storage& packed = track.packed.emplace_back();
-      if (group.home != Home::Disk) {
-        packed = builder_.allocate(group.tensors,
-                                   group.home == Home::Pinned ? Place::PinnedPacked : Place::Pageable);
-      }
-      std::vector<BufferId>& sources = track.sources.emplace_back();
-      if (packed) sources.push_back(packed->buffer);
-      for (const TensorId tensor : group.tensors) {
-        const Storage& loaded = weights_.variable(tensor)->data;
-        if (packed) {
-          builder_.emit(op::HostCopy{loaded->buffer, packed->buffer});
-        } else {
-          files_[tensor] = loaded;
-          sources.push_back(loaded->buffer);
-        }
-        point({tensor}, nullptr);
-      }
-    }
-  }
-
-  void set_up_staging() {
-    Bytes least;
-    bool is_needed = false;
-    for (const Track& track : tracks_) {
-      for (const WeightGroup& group : track.layout.groups) {
-        if (group.home == Home::Pinned) continue;
-        is_needed = plan_.staging;
-        least = std::max(least, bytes_of(workload_, group.tensors));
-      }
-    }
-    if (!is_needed) return;
-    if (plan_.read_ahead == Bytes(0)) {
-      for (EventId& event : staged_) builder_.emit(op::RecordEvent{event = builder_.new_event(), copy_});
-    } else if (plan_.read_ahead >= least) {
-      reader_.emplace(builder_, plan_.read_ahead);
-    } else {
-      throw InputError(fmt::format(
-          "read_ahead is {} bytes, too small for the largest group that is not pinned; {} bytes work",
-          plan_.read_ahead.count(), least.count()));
-    }
-  }
-
-  Storage read_files(const std::vector<TensorId>& tensors, Place place) {
-    Storage target = builder_.allocate(tensors, place);
-    for (const TensorId tensor : tensors) builder_.emit(op::HostCopy{files_[tensor]->buffer, target->buffer});
-    return target;
+      track.activations = builder_.declare({.name = "room for the activations of " + name, .bytes = bytes});
+    sources_.pack(track.id, track.layout.groups);
   }
 
   void point(const std::vector<TensorId>& tensors, const Storage& data) {
@@ -265,7 +194,7 @@ class Runner {
     for (const TensorId tensor : tensors) weights_.variable(tensor)->data = data;
   }
 
-  Turn first_of_next_stage() {
+  Call first_of_next_stage() {
     if (stage_ == &workload_.stages.back()) return {};
     const Stage& next = *(stage_ + 1);
     Track& track = tracks_[next.component];
@@ -294,12 +223,12 @@ class Runner {
   // Uploads go in the order of need, on into the next pass. The first `due` uses are needed by now.
   void issue(std::size_t due) {
     for (;; ++issued_) {
-      if (reader_) read_ahead(due);
+      if (sources_.reader() != nullptr) read_ahead(due);
       const Upcoming next = upcoming(issued_);
       if (next.use == nullptr) return;
+      if (next.is_there) continue;
       Track& track = *next.track;
       const Use& use = *next.use;
-      if (use.kept && track.kept[use.group] != KeptState::Away) continue;
       if (use.forecast == Forecast::Skipped && issued_ < due) continue;
       if (use.forecast == Forecast::Unforeseen && issued_ >= due) return;
       if (track.plan->depth && issued_ >= due + static_cast<std::size_t>(*track.plan->depth)) return;
@@ -311,37 +240,34 @@ class Runner {
   // Counts the uses of this pass, then those of the next.
   [[nodiscard]] Upcoming upcoming(std::size_t position) const {
     const bool later = position >= now_.pass->uses.size();
-    const Turn& turn = later ? next_ : now_;
+    const Call& call = later ? next_ : now_;
     const std::size_t index = later ? position - now_.pass->uses.size() : position;
-    if (turn.track == nullptr || index == turn.pass->uses.size()) return {};
-    return {turn.track, &turn.pass->uses[index]};
+    if (call.track == nullptr || index == call.pass->uses.size()) return {};
+    const Use& use = call.pass->uses[index];
+    return {call.track, &use,
+            use.kept ? call.track->kept[use.group] != KeptState::Away : call.phase.inherits(use)};
   }
 
-  [[nodiscard]] bool is_read_ahead(const Track& track, const Use& use) const {
-    return reader_ && track.layout.groups[use.group].home != Home::Pinned;
-  }
-
-  [[nodiscard]] ReadAhead::Name name_of(const Track& track, const Use& use) const {
-    return {ComponentId(&track - tracks_.data()), use.group, use.occurrence};
+  static ReadAhead::Name name_of(const Track& track, const Use& use) {
+    return {track.id, use.group, use.occurrence};
   }
 
   // Reads go in the order of the uploads, as far ahead of them as the ring allows.
   void read_ahead(std::size_t due) {
     for (;; ++read_) {
-      const auto [track, use] = upcoming(read_);
+      const auto [track, use, is_there] = upcoming(read_);
       if (use == nullptr) return;
-      if (!is_read_ahead(*track, *use)) continue;
-      if (use->kept && track->kept[use->group] != KeptState::Away) continue;
+      if (is_there || !sources_.is_read_ahead(track->id, use->group)) continue;
       if (use->forecast == Forecast::Skipped && read_ < due) continue;
       if (use->forecast == Forecast::Unforeseen && read_ >= due) return;
-      const ReadAhead::Name name = name_of(*track, *use);
-      if (!reader_->read(name, track->layout.groups[use->group].tensors, track->sources[use->group])) return;
+      if (!sources_.read(name_of(*track, *use))) return;
     }
   }
 
   void upload(Track& track, const Use& use) {
     open(track);
-    if (std::exchange(must_wait_, false) || track.plan->depth) {
+    // A pooled block may have held an activation that a queued kernel still reads.
+    if (std::exchange(must_wait_, false) || track.plan->depth || track.plan->pooled) {
       builder_.emit(op::RecordEvent{computed_, kComputeStream});
       builder_.emit(op::StreamWait{copy_, computed_});
     }
@@ -352,26 +278,8 @@ class Runner {
     } else {
       track.ring.take(use);
     }
-
-    const WeightGroup& group = track.layout.groups[use.group];
-    if (is_read_ahead(track, use)) return copy(reader_->take(name_of(track, use), copy_, slot.arrived), slot);
-    const bool staged = group.home != Home::Pinned && plan_.staging;
-    if (staged) builder_.emit(op::HostWaitEvent{staged_[staging_turn_]});  // so two blocks are enough
-    Storage source = track.packed[use.group];
-    if (group.home == Home::Disk) {
-      source = read_files(group.tensors, staged ? Place::Pinned : Place::Pageable);
-    } else if (staged) {
-      source = builder_.pin(source);
-    }
-    copy(source->buffer, slot);
-    if (staged)
-      builder_.emit(op::RecordEvent{staged_[std::exchange(staging_turn_, 1 - staging_turn_)], copy_});
-  }
-
-  void copy(BufferId source, const Slot& slot) {
-    builder_.emit(op::Allocate{slot.memory->buffer, copy_});
-    builder_.emit(op::Copy{source, slot.memory->buffer, copy_, false});
-    builder_.emit(op::RecordEvent{slot.arrived, copy_});
+    sources_.upload(name_of(track, use), slot.memory->buffer, track.plan->pooled ? kComputeStream : copy_,
+                    slot.arrived);
   }
 
   void abandon_if_skipped(const Use& use) {
@@ -379,7 +287,9 @@ class Runner {
     has_guessed_ = true;
     if (use.kept) return;
     now_.track->ring.give_back(use);
-    builder_.emit(op::Free{slot_of(*now_.track, use).memory->buffer});
+    const Slot& slot = slot_of(*now_.track, use);
+    if (now_.track->plan->pooled) builder_.emit(op::StreamWait{kComputeStream, slot.arrived});
+    builder_.emit(op::Free{slot.memory->buffer});
   }
 
   // One hook is paid for each marker that waits. That covers its partner, which releases.
@@ -392,16 +302,17 @@ class Runner {
       return;
     }
     if (!std::exchange(hooked, true)) builder_.work({.hooks = 1});
+    if (now_.phase.inherits(use)) return;
     const Slot& slot = slot_of(track, use);
     point(track.layout.groups[use.group].tensors, slot.memory);
-    if (is_read_ahead(track, use)) reader_->wait_for(name_of(track, use));
+    if (sources_.is_read_ahead(track.id, use.group)) sources_.reader()->wait_for(name_of(track, use));
     builder_.emit(op::StreamWait{kComputeStream, slot.arrived});
   }
 
   bool release(std::int32_t marker) {
     const auto ends = [&](const Use* use) { return use->release == marker; };
     for (const Use* use : in_use_) {
-      if (!ends(use)) continue;
+      if (!ends(use) || now_.phase.passes_on(*use)) continue;
       now_.track->ring.give_back(*use);
       drop(*now_.track, use->group, slot_of(*now_.track, *use));
     }
@@ -420,17 +331,14 @@ class Runner {
   Weights& weights_;
   const StreamId copy_;
   const EventId computed_;
-  const Table<TensorId, char> in_files_;
-  Table<TensorId, Storage> files_;  // where loading left the tensors that are read from there
+  Sources sources_;
   Table<ComponentId, Track> tracks_;
-  std::array<EventId, 2> staged_;  // the last two uploads from staging blocks
-  std::int64_t staging_turn_ = 0;
-  std::optional<ReadAhead> reader_;
 
   Markers markers_{workload_};
   const Stage* stage_ = nullptr;
-  Turn now_;
-  Turn next_;
+  Call now_;
+  Call next_;
+  std::int64_t in_period_ = 0;  // of the groups' turns
   bool last_pass_ = false;
   std::int32_t marker_ = 0;
   std::size_t needed_ = 0;  // uses of this pass

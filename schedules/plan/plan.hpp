@@ -27,7 +27,12 @@ struct WeightGroup {
   std::vector<TensorId> tensors;
   Keep keep = Keep::Use;
   Home home = Home::Pinned;
+  // Groups can take turns being resident. With bit `n` set, this one stays in the buffer from pass `n` of
+  // each period to the next pass.
+  std::uint32_t stays = 0;
 };
+
+inline constexpr std::int32_t kLongestTurns = 32;  // passes in a period
 
 struct ComponentPlan {
   std::vector<WeightGroup> groups;  // every tensor that is read is in exactly one
@@ -38,7 +43,15 @@ struct ComponentPlan {
   // Allocated and freed at once, so that PyTorch cuts all activations from one cached block, which wastes
   // less.
   Bytes activations;
+  // Streamed groups come from the activations' pool, so they need no room while the activations peak.
+  bool pooled = false;
+  std::int32_t period = 1;  // of the groups' turns
 };
+
+// Groups that are pooled or take turns have no fixed addresses.
+inline bool streams_into_arena(const ComponentPlan& plan, bool arena) {
+  return arena && !plan.pooled && plan.period == 1;
+}
 
 struct Plan {
   std::string policy;  // if given, the plan is this schedule and nothing below counts
@@ -51,21 +64,18 @@ struct Plan {
   // files.
   bool is_for_hooks = false;
   // With `staging`, the size of one pinned ring that a reader thread fills with those weights, in the order
-  // of need. With none, the host thread stages them itself, through two blocks of PyTorch's pinned cache.
+  // of need. A larger group is uploaded as without `staging`.
+  // With no ring, the host thread stages them itself, through two blocks of PyTorch's pinned cache.
   Bytes read_ahead;
 };
 
-// The program's `schedule` is "plan". Throws InputError if a buffer or the ring is too small for its groups.
+// The program's `schedule` is "plan". Throws InputError if a buffer is too small for its groups.
 Program lower_plan(const Workload& workload, const Plan& plan);
 
 bool groups_fit_buffer(const Workload& workload, ComponentId component, const ComponentPlan& plan,
                        bool arena);
 
 // The smallest buffer with which the component's groups can run.
-Bytes least_buffer(const Workload& workload, ComponentId component, const std::vector<WeightGroup>& groups,
-                   bool arena);
-
-// The smallest ring: the largest group that is neither resident nor pinned.
-Bytes least_read_ahead(const Workload& workload, const Plan& plan);
+Bytes least_buffer(const Workload& workload, ComponentId component, const ComponentPlan& plan, bool arena);
 
 }  // namespace offsim

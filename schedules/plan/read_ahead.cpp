@@ -4,8 +4,7 @@
 
 #include "offsim/schedules/plan/component_layout.hpp"
 
-namespace offsim {
-namespace planning {
+namespace offsim::planning {
 
 ReadAhead::ReadAhead(Builder& builder, Bytes capacity)
     : builder_(builder),
@@ -90,17 +89,4 @@ bool ReadAhead::make_room(const Staged& wanted) {
   return true;
 }
 
-}  // namespace planning
-
-Bytes least_read_ahead(const Workload& workload, const Plan& plan) {
-  Bytes largest;
-  for (const ComponentPlan& component : plan.components) {
-    for (const WeightGroup& group : component.groups) {
-      if (group.keep != Keep::Run && group.home != Home::Pinned)
-        largest = std::max(largest, planning::bytes_of(workload, group.tensors));
-    }
-  }
-  return largest;
-}
-
-}  // namespace offsim
+}  // namespace offsim::planning

@@ -4,7 +4,6 @@
 #include <deque>
 #include <map>
 #include <span>
-#include <tuple>
 
 #include "offsim/schedules/builder.hpp"
 
@@ -14,8 +13,13 @@ namespace offsim::planning {
 // follow each other round it with no gap, so one has room as soon as enough bytes are free.
 class ReadAhead {
  public:
-  // A use of a group, which is the same in every pass: its component, group and occurrence.
-  using Name = std::tuple<ComponentId, std::int32_t, std::int32_t>;
+  // A use of a group, which is the same in every pass.
+  struct Name {
+    ComponentId component;
+    std::int32_t group = 0;
+    std::int32_t occurrence = 0;
+    auto operator<=>(const Name&) const = default;
+  };
 
   // Allocates the ring.
   ReadAhead(Builder& builder, Bytes capacity);
@@ -29,6 +33,7 @@ class ReadAhead {
   void wait_for(const Name& name);
   // For a group that the pass turns out not to need.
   void give_up(const Name& name);
+  void wait_until_idle() { builder_.emit(op::HostWaitStream{reader_}); }
 
   void describe(State& state) const;
 

@@ -18,8 +18,23 @@ namespace planning {
 namespace {
 
 std::vector<std::string> component_keys() {
-  return {"fingerprint",    "buffer",        "depth",  "early",    "activations", "resident",
-          "stage_resident", "pass_resident", "groups", "pageable", "disk"};
+  return {"fingerprint",   "buffer", "depth",    "early", "activations", "resident", "stage_resident",
+          "pass_resident", "groups", "pageable", "disk",  "pooled",      "turns"};
+}
+
+// For each tensor, the passes of the period after which it stays.
+std::map<TensorId, std::uint32_t> read_turns(const Names& names, const JsonValue& lists) {
+  if (lists.items().size() < 2 || std::ssize(lists.items()) > kLongestTurns)
+    throw lists.error(fmt::format("must hold one list of names for each of 2 to {} passes", kLongestTurns));
+  std::map<TensorId, std::uint32_t> stays;
+  std::uint32_t pass = 0;
+  for (const JsonValue& list : lists.items()) {
+    for (const JsonValue& name : list.is_text() ? std::vector{list} : list.items()) {
+      for (const TensorId tensor : names.tensors_named(name)) stays[tensor] |= 1U << pass;
+    }
+    ++pass;
+  }
+  return stays;
 }
 
 std::vector<WeightGroup> read_groups(const Workload& workload, ComponentId component,
@@ -28,6 +43,7 @@ std::vector<WeightGroup> read_groups(const Workload& workload, ComponentId compo
   Claims<Keep> keeps(names);
   Claims<Home> homes(names);
   Claims<std::int64_t> members(names);
+  std::map<TensorId, std::uint32_t> stays;
   if (json) {
     if (const auto list = json->find("resident")) keeps.add(*list, Keep::Run);
     if (const auto list = json->find("stage_resident")) keeps.add(*list, Keep::Stage);
@@ -38,16 +54,25 @@ std::vector<WeightGroup> read_groups(const Workload& workload, ComponentId compo
       std::int64_t number = 0;
       for (const JsonValue& list : lists->items()) members.add(list, number++);
     }
+    if (const auto lists = json->find("turns")) stays = read_turns(names, *lists);
   }
   Table<TensorId, bool> outside(workload.tensors.size(), false);
   for (const TensorId tensor : read_outside_modules(workload, component)) outside[tensor] = true;
 
-  std::map<std::tuple<std::int64_t, Keep, Home>, WeightGroup> found;
+  std::map<std::tuple<std::int64_t, Keep, Home, std::uint32_t>, WeightGroup> found;
   for (const TensorId tensor : workload.components[component].tensors) {
-    const Keep keep = outside[tensor] ? Keep::Run : keeps.of(tensor, Keep::Use);
-    const Home home = homes.of(tensor, Home::Pinned);
+    WeightGroup group{.keep = outside[tensor] ? Keep::Run : keeps.of(tensor, Keep::Use),
+                      .home = homes.of(tensor, Home::Pinned)};
+    if (stays.contains(tensor) && !outside[tensor]) {
+      if (group.keep == Keep::Run || group.keep == Keep::Stage) {
+        throw(*json)["turns"].error(fmt::format("covers {}, which is resident; keep it in one of the lists",
+                                                quote(workload.tensors[tensor].name)));
+      }
+      group.keep = Keep::Pass;
+      group.stays = stays[tensor];
+    }
     const std::int64_t own_module = -1 - names.owner(tensor).index;
-    found.try_emplace({members.of(tensor, own_module), keep, home}, WeightGroup{{}, keep, home})
+    found.try_emplace({members.of(tensor, own_module), group.keep, group.home, group.stays}, group)
         .first->second.tensors.push_back(tensor);
   }
   std::vector<WeightGroup> groups;
@@ -62,11 +87,13 @@ ComponentPlan read_component_plan(const Workload& workload, ComponentId componen
   const auto find = [&](std::string_view key) { return json ? json->find(key) : std::nullopt; };
   if (const auto depth = find("depth")) plan.depth = depth->integer(0, kMaxModulesOrTensors);
   if (const auto early = find("early")) plan.early = early->boolean();
+  if (const auto pooled = find("pooled")) plan.pooled = pooled->boolean();
+  if (const auto turns = find("turns")) plan.period = static_cast<std::int32_t>(turns->items().size());
   if (const auto activations = find("activations")) plan.activations = size_in(*activations);
   if (const auto buffer = find("buffer")) {
     plan.buffer = size_in(*buffer);
   } else {
-    plan.buffer = least_buffer(workload, component, plan.groups, arena) * (plan.depth.value_or(1) + 1);
+    plan.buffer = least_buffer(workload, component, plan, arena) * (plan.depth.value_or(1) + 1);
   }
   return plan;
 }

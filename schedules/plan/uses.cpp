@@ -7,27 +7,36 @@
 namespace offsim::planning {
 namespace {
 
-// PyTorch's allocator aligns blocks to 512 bytes, and sizes large segments in steps of 2 MiB. An arena
-// fills its segment, so that no activation settles in the rest and keeps it from being released.
-constexpr Bytes kSlotGrain{512};
-constexpr Bytes kArenaGrain = kMiB * 2;
+constexpr Bytes kSlotGrain{512};  // PyTorch's allocator aligns blocks to this
 
 Bytes rounded_up(Bytes bytes, Bytes grain) {
   return grain * ((bytes + grain - Bytes(1)).count() / grain.count());
 }
 
-// The most bytes that are needed at once.
-Bytes most_at_once(const std::vector<Use>& uses, bool arena) {
+// The most bytes that are needed or held at once.
+Bytes most_in_phase(const std::vector<Use>& uses, bool arena, Phase phase) {
+  const auto size_of = [&](const Use& use) { return arena ? slot_size(use.bytes) : use.bytes; };
+  Bytes held;
+  for (const Use& use : uses) held += phase.inherits(use) ? size_of(use) : Bytes();
   std::vector<const Use*> open;
   Bytes most;
   for (const Use& use : uses) {
     if (use.kept) continue;
-    std::erase_if(open, [&](const Use* other) { return other->release <= use.need; });
+    const auto is_over = [&](const Use* other) { return other->release <= use.need; };
+    for (const Use* other : open)
+      held -= is_over(other) && !phase.passes_on(*other) ? size_of(*other) : Bytes();
+    std::erase_if(open, is_over);
     open.push_back(&use);
-    Bytes sum;
-    for (const Use* other : open) sum += arena ? slot_size(other->bytes) : other->bytes;
-    most = std::max(most, sum);
+    if (!phase.inherits(use)) held += size_of(use);
+    most = std::max(most, held);
   }
+  return most;
+}
+
+Bytes most_at_once(const std::vector<Use>& uses, bool arena, std::int32_t period) {
+  Bytes most;
+  for (std::int32_t pass = 1; pass <= period; ++pass)
+    most = std::max(most, most_in_phase(uses, arena, Phase(pass, period, false)));
   return most;
 }
 
@@ -134,7 +143,8 @@ std::vector<Use> find_uses(std::span<const Reading> readings, std::span<const st
                     .need = reading.gap - 1,
                     .release = reading.gap,
                     .bytes = sized.bytes,
-                    .kept = sized.keep == Keep::Stage});
+                    .kept = sized.keep == Keep::Stage,
+                    .stays = sized.stays});
     index = static_cast<std::int32_t>(uses.size()) - 1;
     if (sized.keep != Keep::Stage) newest_streamed = index;
   }
@@ -169,16 +179,17 @@ std::vector<Use> with_forecast(const std::vector<Use>& uses, const std::vector<U
 Bytes slot_size(Bytes bytes) { return rounded_up(bytes, kSlotGrain); }
 Bytes arena_size(Bytes bytes) { return bytes <= kMiB ? bytes : rounded_up(bytes, kArenaGrain); }
 
-bool fit_uses(std::vector<Use>& uses, Bytes buffer, bool arena) {
-  return arena ? place_in_laps(uses, buffer) : most_at_once(uses, false) <= buffer;
+bool fit_uses(std::vector<Use>& uses, Bytes buffer, bool arena, std::int32_t period) {
+  return arena ? place_in_laps(uses, buffer) : most_at_once(uses, false, period) <= buffer;
 }
 
-Bytes least_buffer_for(std::vector<std::vector<Use>> passes, bool arena) {
+Bytes least_buffer_for(std::vector<std::vector<Use>> passes, bool arena, std::int32_t period) {
   constexpr std::int64_t kGrowthSteps = 32;
   Bytes buffer;
-  for (const std::vector<Use>& uses : passes) buffer = std::max(buffer, most_at_once(uses, arena));
+  for (const std::vector<Use>& uses : passes) buffer = std::max(buffer, most_at_once(uses, arena, period));
   // Groups that are needed together can leave holes between them.
-  while (!std::ranges::all_of(passes, [&](std::vector<Use>& uses) { return fit_uses(uses, buffer, arena); }))
+  while (!std::ranges::all_of(passes,
+                              [&](std::vector<Use>& uses) { return fit_uses(uses, buffer, arena, period); }))
     buffer += slot_size(Bytes(buffer.count() / kGrowthSteps + 1));
   return buffer;
 }

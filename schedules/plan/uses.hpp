@@ -48,6 +48,7 @@ std::vector<TensorId> read_outside_modules(const Workload& workload, ComponentId
 struct SizedGroup {
   Bytes bytes;
   Keep keep = Keep::Use;
+  std::uint32_t stays = 0;  // as WeightGroup::stays
 };
 
 // Where a pass's path is settled only as it runs, uploads follow the fullest pass.
@@ -67,6 +68,24 @@ struct Use {
   Bytes offset;       // in the buffer, where that is an arena
   bool kept = false;  // for the stage, outside the buffer
   Forecast forecast = Forecast::Right;
+  std::uint32_t stays = 0;  // as its group's
+};
+
+// Where a pass is in the period of the groups' turns.
+class Phase {
+ public:
+  Phase() = default;
+  Phase(std::size_t pass, std::int32_t period, bool is_last)
+      : before_(pass > 0 ? 1U << (pass - 1) % period : 0), after_(is_last ? 0 : 1U << pass % period) {}
+
+  [[nodiscard]] bool inherits(const Use& use) const {
+    return (use.stays & before_) != 0;
+  }  // from the pass before
+  [[nodiscard]] bool passes_on(const Use& use) const { return (use.stays & after_) != 0; }
+
+ private:
+  std::uint32_t before_ = 0;
+  std::uint32_t after_ = 0;
 };
 
 // Of a group that stays for the stage.
@@ -80,13 +99,17 @@ std::vector<Use> find_uses(std::span<const Reading> readings, std::span<const st
 std::vector<Use> with_forecast(const std::vector<Use>& uses, const std::vector<Use>& fullest,
                                std::int32_t markers);
 
+// PyTorch's allocator sizes large segments in these steps. An arena fills its segment, so that no activation
+// settles in the rest and keeps it from being released.
+inline constexpr Bytes kArenaGrain = kMiB * 2;
+
 // What a group takes in an arena, and what an arena takes from PyTorch's allocator.
 Bytes slot_size(Bytes bytes);
 Bytes arena_size(Bytes bytes);
 
 // Whether the pass can run in the buffer. In an arena, this sets the offsets.
-bool fit_uses(std::vector<Use>& uses, Bytes buffer, bool arena);
-Bytes least_buffer_for(std::vector<std::vector<Use>> passes, bool arena);
+bool fit_uses(std::vector<Use>& uses, Bytes buffer, bool arena, std::int32_t period = 1);
+Bytes least_buffer_for(std::vector<std::vector<Use>> passes, bool arena, std::int32_t period = 1);
 
 // The streamed groups that are on the device or on their way.
 class Ring {

@@ -78,20 +78,27 @@ void add_decisions(const Workload& workload, ComponentId id, const ComponentPlan
     members.push_back(member_text("activations", one_line(plan.activations.count())));
   if (plan.depth) members.push_back(member_text("depth", one_line(*plan.depth)));
   if (plan.early) members.push_back(member_text("early", "true"));
+  if (plan.pooled) members.push_back(member_text("pooled", "true"));
 
   std::map<std::string_view, std::vector<TensorId>> lists;
   std::vector<std::string> groups;
+  std::vector<std::vector<TensorId>> by_turn(plan.period > 1 ? plan.period : 0);
   for (const WeightGroup& group : plan.groups) {
-    const auto list = [&](std::string_view key) {
-      lists[key].insert(lists[key].end(), group.tensors.begin(), group.tensors.end());
+    const auto add_to = [&](std::vector<TensorId>& tensors) {
+      tensors.insert(tensors.end(), group.tensors.begin(), group.tensors.end());
     };
+    const auto list = [&](std::string_view key) { add_to(lists[key]); };
     if (group.keep == Keep::Run) {
       list("resident");
       continue;
     }
-    if (group.keep != Keep::Use) list(group.keep == Keep::Stage ? "stage_resident" : "pass_resident");
+    if (group.keep != Keep::Use && group.stays == 0)
+      list(group.keep == Keep::Stage ? "stage_resident" : "pass_resident");
     if (group.home != Home::Pinned) list(group.home == Home::Disk ? "disk" : "pageable");
     groups.push_back(one_line(names.shortest_for(group.tensors)));
+    for (std::size_t pass = 0; pass < by_turn.size(); ++pass) {
+      if ((group.stays >> pass & 1U) != 0) add_to(by_turn[pass]);
+    }
   }
   for (const std::string_view key : {"resident", "stage_resident", "pass_resident", "pageable", "disk"}) {
     if (lists[key].empty()) continue;
@@ -99,6 +106,10 @@ void add_decisions(const Workload& workload, ComponentId id, const ComponentPlan
     for (std::string& line : lines) line = one_line(line);
     members.push_back(member_text(key, block_text(lines, "[]", kListDepth)));
   }
+  std::vector<std::string> turns;
+  turns.reserve(by_turn.size());
+  for (const std::vector<TensorId>& tensors : by_turn) turns.push_back(one_line(names.shortest_for(tensors)));
+  if (!turns.empty()) members.push_back(member_text("turns", block_text(turns, "[]", kListDepth)));
   if (!groups.empty()) members.push_back(member_text("groups", block_text(groups, "[]", kListDepth)));
 }
 

@@ -11,8 +11,8 @@
 #include "offsim/sim/plan/generation_bound.hpp"
 #include "offsim/sim/plan/placed/expert_reads.hpp"
 #include "offsim/sim/plan/profile.hpp"
+#include "offsim/sim/plan/supply.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
-#include "offsim/workloads/ram_budget.hpp"
 
 namespace offsim {
 namespace planning {
@@ -21,7 +21,7 @@ namespace {
 // More than any model's weights take, and small enough that nanoseconds stay exact beside it.
 constexpr double kEndlessRoom = 1e15;
 
-// One kernel. Bytes are counted as the nanoseconds that they take on the link.
+// One kernel. Bytes are counted as the nanoseconds that they take at one bottleneck.
 struct Link {
   double time = 0;
   double fresh = 0;  // the weights that no earlier kernel of the chain reads
@@ -35,15 +35,12 @@ struct Chain {
   double room = 0;  // before the first kernel
   double least_room = 0;
   double widest = 0;  // the most that one kernel reads
-  double disk = 0;
+  Bytes beyond;       // the weights that `least_room` cannot hold
 };
 
 Chain chain_of(const Workload& workload, std::span<const PassId> passes, const Machine& machine,
-               BoundScope scope) {
-  const auto on_link = [&](Bytes bytes) {
-    return 1e9 * std::min(seconds_at(machine.pinned_upload_rate, bytes.real()),
-                          seconds_at(machine.pageable_upload_rate, bytes.real()));
-  };
+               BoundScope scope, const Bottleneck& bottleneck) {
+  const auto time_of = [&](double bytes) { return 1e9 * bottleneck.seconds_per_byte * bytes; };
   // The simulator rounds each copy to a nanosecond, so weights are rounded down and room is rounded up.
   constexpr double kDust = 1e-4;
   const auto usable = [&](Bytes activations) {
@@ -52,8 +49,8 @@ Chain chain_of(const Workload& workload, std::span<const PassId> passes, const M
     return std::max(machine.device_memory.value() - taken, Bytes());
   };
   const auto room_beside = [&](Bytes activations) {
-    return machine.device_memory ? std::min(std::ceil(on_link(usable(activations)) - kDust), kEndlessRoom)
-                                 : kEndlessRoom;
+    if (!machine.device_memory) return kEndlessRoom;
+    return std::min(std::ceil(time_of(usable(activations).real() + bottleneck.spared) - kDust), kEndlessRoom);
   };
   Chain chain{.room = room_beside(Bytes())};
   Table<TensorId, bool> counted(workload.tensors.size(), false);
@@ -71,11 +68,11 @@ Chain chain_of(const Workload& workload, std::span<const PassId> passes, const M
     for (const TensorId id : run.reads) {
       const Tensor& tensor = workload.tensors[id];
       const Bytes bytes = experts.is_fused(id) ? experts.bytes_read(kernel, id) : tensor.bytes;
-      reads += on_link(bytes);
+      reads += time_of(bytes.real());
       if (counted[id] || tensor.shares.valid()) continue;
       counted[id] = true;
       weights += bytes;
-      link.fresh += std::floor(on_link(bytes) + kDust);
+      link.fresh += std::floor(time_of(bytes.real()) + kDust);
     }
     chain.widest = std::max(chain.widest, reads);
     chain.fresh += link.fresh;
@@ -95,24 +92,21 @@ Chain chain_of(const Workload& workload, std::span<const PassId> passes, const M
     chain.room = chain.least_room;
     for (Link& link : chain.links) link.room = chain.room;
   }
-  if (const std::optional<Bytes> ram = ram_budget(machine).weights; machine.device_memory && ram) {
-    const Bytes beyond = weights - usable(scope == BoundScope::Any ? Bytes() : peak) - *ram;
-    chain.disk = std::floor(1e9 * seconds_at(machine.disk_read_rate, std::max(beyond, Bytes()).real()));
-  }
+  if (machine.device_memory) chain.beyond = weights - usable(scope == BoundScope::Any ? Bytes() : peak);
   return chain;
 }
 
 // The earliest end of each kernel when the chain runs `laps` times, and the kernel that decides it.
 // A kernel starts after the one before it, and after any earlier one by the time to upload what they and
 // those between them read, less what the device holds.
-struct Ends {
+struct KernelEnds {
   std::vector<double> times;
   std::vector<std::ptrdiff_t> causes;
 };
 
-Ends earliest_ends(const Chain& chain, std::ptrdiff_t laps) {
+KernelEnds earliest_ends(const Chain& chain, std::ptrdiff_t laps) {
   const std::ptrdiff_t count = std::ssize(chain.links);
-  Ends ends;
+  KernelEnds ends;
   std::deque<std::pair<std::ptrdiff_t, double>> cuts{{-1, -chain.room}};  // the best first
   double uploaded = 0;
   double end = 0;
@@ -148,7 +142,7 @@ double cycle_bound(const Chain& chain) {
     if (rest <= 0 || index + 1 - last >= count) std::tie(rest, last) = std::pair(0.0, index);
     rest += link.time;
   }
-  const Ends ends = earliest_ends(chain, kLaps);
+  const KernelEnds ends = earliest_ends(chain, kLaps);
   std::vector<std::ptrdiff_t> next_visit(chain.links.size(), -1);
   for (std::ptrdiff_t index = kLaps * count - 1; index >= 0; index = ends.causes[index]) {
     const std::ptrdiff_t later = std::exchange(next_visit[index % count], index);
@@ -159,51 +153,63 @@ double cycle_bound(const Chain& chain) {
   return bound;
 }
 
-struct Terms {
+struct BoundParts {
   double step = 0;
   double compute = 0;
   double link = 0;
   double disk = 0;
+  double host = 0;
 
-  void add(const Terms& other) {
-    *this = {step + other.step, compute + other.compute, link + other.link, disk + other.disk};
+  void add(const BoundParts& other) {
+    *this = {step + other.step, compute + other.compute, link + other.link, disk + other.disk,
+             host + other.host};
   }
-  [[nodiscard]] Terms over(double count) const {
-    return {step / count, compute / count, link / count, disk / count};
+  [[nodiscard]] BoundParts over(double count) const {
+    return {step / count, compute / count, link / count, disk / count, host / count};
   }
 };
 
-Terms terms_of(const Chain& chain, BoundScope scope) {
-  Terms terms{.compute = chain.whole.compute,
-              .link = std::max(chain.fresh - chain.least_room, 0.0),
-              .disk = chain.disk};
-  if (scope == BoundScope::Steady) {
-    terms.step = cycle_bound(chain);
-  } else if (!chain.links.empty()) {
-    terms.step = earliest_ends(chain, 1).times.back();
+double longest_path(const Chain& chain, BoundScope scope) {
+  if (scope == BoundScope::Steady) return cycle_bound(chain);
+  return chain.links.empty() ? 0 : earliest_ends(chain, 1).times.back();
+}
+
+// None where no schedule leaves the activations' peak free.
+std::optional<BoundParts> parts_of_bound(const Workload& workload, std::span<const PassId> passes,
+                                         const Machine& machine, BoundScope scope) {
+  const HostRoom room = host_room(machine);
+  const Supply supply = supply_of(machine, room, room.pinned != Bytes(0));
+  const Chain chain = chain_of(workload, passes, machine, scope, supply.link);
+  if (scope == BoundScope::Reserved && chain.widest > chain.room) return std::nullopt;
+  BoundParts parts{.step = longest_path(chain, scope),
+                   .compute = chain.whole.compute,
+                   .link = std::max(chain.fresh - chain.least_room, 0.0),
+                   .disk = supply.disk.nanoseconds_for(chain.beyond.real()),
+                   .host = supply.host_nanoseconds_for(chain.beyond.real())};
+  for (const Bottleneck& copies : supply.host) {
+    if (copies.spared >= chain.beyond.real()) continue;
+    parts.step =
+        std::max(parts.step, longest_path(chain_of(workload, passes, machine, scope, copies), scope));
   }
-  terms.step = std::max(terms.step, terms.disk);
-  return terms;
+  return parts;
 }
 
 // `steady_step` is the mean of the last passes, over more than half of `later`, or over all of it.
-Terms least_mean(const Workload& workload, std::span<const PassId> later, const Machine& machine,
-                 BoundScope& scope) {
-  std::map<PassId, Terms> known;
-  std::optional<Terms> least;
-  Terms sum;
+BoundParts least_mean(const Workload& workload, std::span<const PassId> later, const Machine& machine,
+                      BoundScope& scope) {
+  std::map<PassId, BoundParts> known;
+  std::optional<BoundParts> least;
+  BoundParts sum;
   for (std::size_t length = 1; length <= later.size(); ++length) {
     const std::span<const PassId> pass = later.last(length).first(1);
     if (!known.contains(pass.front())) {
-      const Chain chain = chain_of(workload, pass, machine, scope);
-      // No schedule leaves that much free.
-      if (scope == BoundScope::Reserved && chain.widest > chain.room)
-        return least_mean(workload, later, machine, scope = BoundScope::Any);
-      known[pass.front()] = terms_of(chain, scope);
+      const std::optional<BoundParts> parts = parts_of_bound(workload, pass, machine, scope);
+      if (!parts) return least_mean(workload, later, machine, scope = BoundScope::Any);
+      known[pass.front()] = *parts;
     }
     sum.add(known[pass.front()]);
     if (length < later.size() && (2 * length <= later.size() || length % workload.period != 0)) continue;
-    const Terms mean = sum.over(static_cast<double>(length));
+    const BoundParts mean = sum.over(static_cast<double>(length));
     if (!least || mean.step < least->step) least = mean;
   }
   return least.value();
@@ -219,10 +225,11 @@ std::string_view name_of(BoundScope scope) {
 
 std::string_view what_bound_covers(BoundScope scope) {
   constexpr std::array<std::string_view, 4> kSentences{
-      "It holds for every schedule that computes on the GPU and has settled into a cycle.",
-      "It holds for every schedule that computes on the GPU and leaves the activations' peak free "
-      "throughout.",
-      "It holds for every schedule that computes on the GPU.",
+      "It holds for every schedule that computes on the GPU, makes one host copy at a time and has settled "
+      "into a cycle.",
+      "It holds for every schedule that computes on the GPU, makes one host copy at a time and leaves the "
+      "activations' peak free throughout.",
+      "It holds for every schedule that computes on the GPU and makes one host copy at a time.",
       "It holds for every schedule that runs one layer at a time on the GPU and the CPU, even one that knows "
       "the routers' choices beforehand."};
   return kSentences[static_cast<std::size_t>(scope)];
@@ -233,6 +240,8 @@ StepBound step_bound(const Workload& workload, const Machine& machine, std::opti
   // The passes that `steady_step` looks at.
   const std::size_t period = workload.period;
   std::span<const PassId> passes = workload.stages[workload.repeated_stage].passes;
+  if (workload.decoder && planning::is_placeable(workload))  // its step is the mean of all decoding
+    return bound_on_any_processor(workload, machine, workload.repeated_stage, 0, passes.size());
   const bool is_long = passes.size() >= kPeriodsToSettle * period;
   if (passes.size() >= period + 3) passes = passes.first(passes.size() - 1);
   passes = passes.last(std::min(passes.size(), std::max(period, passes.size() / 2 / period * period)));
@@ -245,20 +254,22 @@ StepBound step_bound(const Workload& workload, const Machine& machine, std::opti
       is_long && std::ranges::equal(passes.subspan(period), passes.first(passes.size() - period));
   BoundScope chosen = scope.value_or(BoundScope::Steady);
   if (chosen == BoundScope::Steady && !steady) chosen = BoundScope::Reserved;
-  planning::Terms terms;
+  planning::BoundParts parts;
   if (chosen == BoundScope::Steady) {
-    terms = planning::terms_of(planning::chain_of(workload, passes.last(period), machine, chosen), chosen)
+    parts = planning::parts_of_bound(workload, passes.last(period), machine, chosen)
+                .value()
                 .over(static_cast<double>(period));
     // A cycle of unlike passes counts each weight once, though every pass may have to upload it.
     BoundScope narrower = BoundScope::Reserved;
-    const planning::Terms singly =
-        period > 1 ? planning::least_mean(workload, passes, machine, narrower) : planning::Terms();
-    if (singly.step > terms.step) std::tie(terms, chosen) = std::pair(singly, narrower);
+    const planning::BoundParts singly =
+        period > 1 ? planning::least_mean(workload, passes, machine, narrower) : planning::BoundParts();
+    if (singly.step > parts.step) std::tie(parts, chosen) = std::pair(singly, narrower);
   } else {
-    terms = planning::least_mean(workload, passes, machine, chosen);
+    parts = planning::least_mean(workload, passes, machine, chosen);
   }
   const auto whole = [](double time) { return Nanoseconds::rounded(std::floor(time)); };
-  return {whole(terms.step), whole(terms.compute), whole(terms.link), whole(terms.disk), chosen};
+  return {whole(parts.step), whole(parts.compute), whole(parts.link), whole(parts.disk), chosen,
+          whole(parts.host)};
 }
 
 }  // namespace offsim

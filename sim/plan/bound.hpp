@@ -26,6 +26,7 @@ struct StepBound {
   Nanoseconds link;  // the bytes that cannot be resident, over the link rate; for AnyProcessor, the RAM's
   Nanoseconds disk;  // the bytes that neither the device nor the RAM can hold, over the disk rate
   BoundScope scope = BoundScope::Any;
+  Nanoseconds host;  // the host's copies of the bytes that cannot be pinned either, disk reads included
 };
 
 // A lower bound on `Prediction::step` for schedules that fit the machine. Without a scope, a long run gets

@@ -4,22 +4,28 @@
 #include <vector>
 
 #include "offsim/sim/plan/profile.hpp"
+#include "offsim/sim/plan/supply.hpp"
 
 namespace offsim::planning {
 
 // What one component may take.
 struct Allowance {
-  Bytes device;                 // for its items and its buffer
-  Bytes lasting;                // how much of that it may also hold during other stages
-  std::optional<Bytes> ram;     // for groups, pinned or not
-  std::optional<Bytes> pinned;  // for groups
-  bool staging = true;
+  Bytes device;               // for its items and its buffer
+  Bytes lasting;              // how much of that it may also hold during other stages
+  HostRoom host;              // for its groups, and for the reader's ring if there is none yet
+  std::optional<Bytes> ring;  // one that another component has paid for
   bool arena = false;
+  bool cached = false;  // the page cache holds what it reads from files
+  bool turns = false;   // items may take turns being resident
+
+  [[nodiscard]] bool spills() const { return host.ram || host.pinned; }
 };
 
 struct Choice {
-  Keep keep = Keep::Use;  // Run stands for Stage too: the allowance decides
-  bool joins = false;     // moves in one copy with the last item before it that is kept alike
+  Keep keep = Keep::Use;    // Run stands for Stage too: the allowance decides
+  bool joins = false;       // moves in one copy with the last item before it that is kept alike
+  Home home = Home::Disk;   // its group gets this one, or a better one if there is room left
+  std::uint32_t stays = 0;  // as WeightGroup::stays
 };
 
 // What the search varies.
@@ -27,6 +33,8 @@ struct Layout {
   std::vector<Choice> items;
   std::optional<Bytes> buffer;  // at most; none: all that the allowance leaves
   std::optional<std::int64_t> depth;
+  std::optional<Bytes> ring;  // for Plan::read_ahead; none: twice the largest group
+  std::int32_t period = 1;
 };
 
 // A layout within an allowance. Group 0 is the resident one.
@@ -35,10 +43,13 @@ struct Grouping {
   std::vector<SizedGroup> sized;
   std::vector<Home> homes;
   std::vector<std::int32_t> tensors;  // how many
+  std::vector<std::size_t> first_items;
   Bytes buffer;
   std::optional<std::int64_t> depth;
-  bool staging = true;
+  Bytes ring;
+  std::int32_t period = 1;
   bool arena = false;
+  bool cached = false;
 };
 
 // None if the items that stay are too many.

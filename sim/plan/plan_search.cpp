@@ -46,7 +46,7 @@ void adapt_to_draw(const Workload& workload, Plan& plan) {
       if (!group.tensors.empty()) own.groups.push_back(std::move(group));
     }
     if (!groups_fit_buffer(workload, id, own, plan.arena))
-      own.buffer = least_buffer(workload, id, own.groups, plan.arena);
+      own.buffer = least_buffer(workload, id, own, plan.arena);
   }
 }
 
@@ -114,7 +114,8 @@ std::optional<Trial> PlanSearch::best(std::optional<Bytes> memory, Effort effort
 
 std::optional<Trial> PlanSearch::best_beside(std::optional<Trial> best, std::optional<Bytes> memory,
                                              Effort effort, Choices choices) const {
-  if (best && moves_nothing(best->plan)) return best;
+  // Another runtime's kernels can beat even a resident decoder.
+  if (best && moves_nothing(best->plan) && !(workload_.decoder && choices == Choices::All)) return best;
   keep_faster(best, best_placed(memory, effort, choices));
   if (best || (!placed_ && !other_draw_)) return best;
   for (Plan& plan : leanest(choices)) keep_faster(best, trial_of(std::move(plan), memory));

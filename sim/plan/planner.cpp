@@ -13,6 +13,7 @@
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/plan/plan_code.hpp"
 #include "offsim/sim/plan/plan_search.hpp"
+#include "offsim/workloads/ram_budget.hpp"
 
 namespace offsim {
 namespace planning {

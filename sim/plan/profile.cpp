@@ -98,15 +98,41 @@ void find_items(const Workload& workload, const Machine& machine, Profile& profi
   std::ranges::stable_sort(profile.items, {}, &Item::position);
 }
 
+Bytes least_buffer_of(const Profile& profile, bool arena) {
+  std::vector<std::vector<Use>> passes;
+  passes.reserve(profile.passes.size());
+  for (const PassProfile& pass : profile.passes)
+    passes.push_back(streamed_uses(pass.readings, profile.items));
+  return least_buffer_for(std::move(passes), arena);
+}
+
+// Keeps only the markers at which an item is needed or released, and the first and the last.
+PassProfile with_fewer_markers(const PassProfile& fine, const std::vector<Item>& items) {
+  const std::vector<Use> uses = streamed_uses(fine.readings, items);
+  std::vector<bool> matters(fine.stretches.size() - 1, false);
+  if (!matters.empty()) matters.front() = matters.back() = true;
+  for (const Use& use : uses) matters[use.need] = matters[use.release] = true;
+  PassProfile pass{.stretches = {fine.stretches.front()}, .sampled = fine.sampled};
+  std::vector<std::int32_t> renumbered{0};  // each gap
+  for (std::size_t marker = 0; marker < matters.size(); ++marker) {
+    if (matters[marker]) pass.stretches.emplace_back();
+    pass.stretches.back() = pass.stretches.back().then(fine.stretches[marker + 1]);
+    renumbered.push_back(static_cast<std::int32_t>(pass.stretches.size()) - 1);
+  }
+  for (const Reading& reading : fine.readings) {
+    const Reading own{renumbered[reading.gap], reading.item};
+    if (pass.readings.empty() || pass.readings.back().gap != own.gap || pass.readings.back().item != own.item)
+      pass.readings.push_back(own);
+  }
+  return pass;
+}
+
 // Turns readings of tensors into readings of items, and counts what streaming each would upload.
 void read_items(const Workload& workload, const std::vector<double>& calls, Profile& profile) {
   std::vector<std::int32_t> item_of(workload.tensors.size(), -1);
-  std::vector<std::int32_t> itself(profile.items.size());
-  std::iota(itself.begin(), itself.end(), 0);
-  for (const std::int32_t index : itself) {
+  for (std::int32_t index = 0; index < std::ssize(profile.items); ++index) {
     for (const TensorId tensor : profile.items[index].tensors) item_of[tensor.index] = index;
   }
-  const std::vector<SizedGroup> streamed(profile.items.size());
   for (std::size_t index = 0; index < profile.passes.size(); ++index) {
     PassProfile& pass = profile.passes[index];
     std::vector<std::int32_t> latest_gap(profile.items.size(), -1);
@@ -116,7 +142,7 @@ void read_items(const Workload& workload, const std::vector<double>& calls, Prof
         pass.readings.push_back({reading.gap, item});
     }
     const double share = calls[index] / static_cast<double>(std::max<std::int64_t>(profile.calls, 1));
-    for (const Use& use : find_uses(pass.readings, itself, streamed)) {
+    for (const Use& use : streamed_uses(pass.readings, profile.items)) {
       Item& item = profile.items[use.group];
       item.uploads += calls[index];
       item.repeats = item.repeats || use.occurrence > 0;
@@ -162,6 +188,15 @@ Sample sample_of(const std::vector<std::size_t>& passes, const Profile& profile,
 
 }  // namespace
 
+std::vector<Use> streamed_uses(std::span<const Reading> readings, const std::vector<Item>& items) {
+  std::vector<std::int32_t> itself(items.size());
+  std::iota(itself.begin(), itself.end(), 0);
+  std::vector<SizedGroup> groups;
+  groups.reserve(items.size());
+  for (const Item& item : items) groups.push_back({item.bytes});
+  return find_uses(readings, itself, groups);
+}
+
 Stretch stretch_of(const Step& step, const Workload& workload, const Machine& machine) {
   if (const auto* run = std::get_if<step::Run>(&step)) {
     const double launch = from_seconds(machine.launch_cost.value).real();
@@ -174,7 +209,10 @@ Stretch stretch_of(const Step& step, const Workload& workload, const Machine& ma
 }
 
 Profile profile_of(const Workload& workload, ComponentId component, const Machine& machine) {
-  Profile profile{.component = component, .activations = activations_of(workload, component, machine)};
+  // A stage's output would stay in a block, and keep it from the next stage.
+  Profile profile{.component = component,
+                  .activations = memory_for(requests_of(workload, component, machine), machine,
+                                            workload.stages.size() == 1)};
   Table<PassId, std::size_t> local(workload.passes.size());
   for (const PassId pass : every_pass_of(workload, component)) {
     local[pass] = profile.passes.size();
@@ -194,6 +232,7 @@ Profile profile_of(const Workload& workload, ComponentId component, const Machin
     profile.calls += std::ssize(passes);
   }
   read_items(workload, calls, profile);
+  profile.least_buffer = least_buffer_of(profile, machine.caching_allocators);
   const bool repeated = workload.stages[workload.repeated_stage].component == component;
   for (const auto& [passes, times] : stages) {
     Sample& sample = profile.samples.emplace_back(sample_of(passes, profile, repeated ? workload.period : 1));
@@ -201,6 +240,32 @@ Profile profile_of(const Workload& workload, ComponentId component, const Machin
     for (const std::size_t pass : sample.passes) profile.passes[pass].sampled = true;
   }
   return profile;
+}
+
+Profile coarsened(const Profile& fine, Bytes size) {
+  Profile coarse = fine;
+  coarse.items.clear();
+  std::vector<std::int32_t> merged_into;
+  merged_into.reserve(fine.items.size());
+  for (const Item& item : fine.items) {
+    Item* last = coarse.items.empty() ? nullptr : &coarse.items.back();
+    if (last == nullptr || last->repeats || item.repeats || last->passes != item.passes ||
+        last->footprint + item.footprint > size) {
+      coarse.items.push_back(item);
+    } else {
+      last->tensors.insert(last->tensors.end(), item.tensors.begin(), item.tensors.end());
+      last->bytes += item.bytes;
+      last->footprint += item.footprint;
+    }
+    coarse.largest = std::max(coarse.largest, coarse.items.back().footprint);
+    merged_into.push_back(static_cast<std::int32_t>(coarse.items.size()) - 1);
+  }
+  for (PassProfile& pass : coarse.passes) {
+    for (Reading& reading : pass.readings) reading.item = merged_into[reading.item];
+    pass = with_fewer_markers(pass, coarse.items);
+  }
+  coarse.least_buffer = least_buffer_of(coarse, true);
+  return coarse;
 }
 
 }  // namespace offsim::planning

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "offsim/schedules/plan/uses.hpp"
+#include "offsim/sim/plan/activations.hpp"
 #include "offsim/workloads/machine.hpp"
 
 // What the planner needs to know of one component on one machine. Times are nanoseconds.
@@ -53,6 +54,9 @@ struct Item {
   std::size_t passes = 0;  // equal for items that the same passes read
 };
 
+// With each item streamed on its own.
+std::vector<Use> streamed_uses(std::span<const Reading> readings, const std::vector<Item>& items);
+
 // Only the markers that border on a read are kept, and the first and the last.
 struct PassProfile {
   std::vector<Reading> readings;   // of items
@@ -66,13 +70,6 @@ struct Sample {
   std::vector<double> weights;
 };
 
-// Device memory for activations and cuBLAS.
-struct Activations {
-  Bytes least;  // if PyTorch's allocator has to give up its cached blocks
-  Bytes roomy;  // if it never has to, given `block`
-  Bytes block;  // for ComponentPlan::activations; 0 where that saves nothing
-};
-
 inline constexpr std::size_t kFewItems = 64;  // such a component is cheap to search
 
 struct Profile {
@@ -82,6 +79,7 @@ struct Profile {
   Bytes fixed_footprint;
   Bytes footprint;  // of the items
   Bytes largest;
+  Bytes least_buffer;  // with every item streamed
   std::vector<PassProfile> passes;
   std::vector<Sample> samples;
   std::int64_t stages = 0;
@@ -93,6 +91,7 @@ struct Profile {
 
 Profile profile_of(const Workload& workload, ComponentId component, const Machine& machine);
 
-Activations activations_of(const Workload& workload, ComponentId component, const Machine& machine);
+// The same with neighbours merged into items of up to `size`, so that the search's time is bounded.
+Profile coarsened(const Profile& fine, Bytes size);
 
 }  // namespace offsim::planning

@@ -1,8 +1,7 @@
 #include <cmath>
-#include <random>
 #include <set>
 
-#include "offsim/core/progress.hpp"
+#include "offsim/sim/plan/anneal.hpp"
 #include "offsim/sim/plan/spacing.hpp"
 
 namespace offsim::planning {
@@ -11,43 +10,28 @@ namespace {
 class LayoutSearch {
  public:
   LayoutSearch(const Profile& profile, const Allowance& allowance, const Machine& machine)
-      : profile_(profile),
-        allowance_(allowance),
-        machine_(machine),
-        spills_(allowance.ram || allowance.pinned) {
-    for (const Sample& sample : profile.samples) {
-      for (const std::size_t pass : sample.passes) work_ += profile.passes[pass].stretches.size();
-    }
-  }
+      : profile_(profile), allowance_(allowance), candidates_(profile, allowance, machine) {}
 
   std::optional<Grouping> run(Effort effort) {
     const std::size_t count = profile_.items.size();
-    consider({.items = std::vector<Choice>(count, {.keep = Keep::Run})});
-    if (!best_ || allowance_.lasting < profile_.footprint) {
-      consider({.items = std::vector<Choice>(count)});
+    candidates_.consider({.items = std::vector<Choice>(count, {.keep = Keep::Run})});
+    if (!candidates_.best() || allowance_.lasting < profile_.footprint) {
+      candidates_.consider({.items = std::vector<Choice>(count)});
       space(effort);
       if (count <= (effort == Effort::Thorough ? kMostEnumerated : kMostEnumerated / 2)) enumerate();
-      if (best_ && count > 0 && !is_hidden() && (effort == Effort::Thorough || count <= kFewItems))
-        anneal(effort);
+      if (candidates_.best() && count > 0 && !candidates_.is_settled() &&
+          (effort == Effort::Thorough || count <= kFewItems)) {
+        const std::size_t steps = annealing_steps(effort);
+        anneal(candidates_, candidates_.best_layout(), steps);
+        if (allowance_.turns) let_items_take_turns(candidates_, steps);
+      }
     }
-    if (!best_) return std::nullopt;
-    shrink_buffer();
-    return group_items(profile_, best_layout_, allowance_);
+    if (!candidates_.best()) return std::nullopt;
+    return group_items(profile_, with_smaller_buffer(), allowance_);
   }
 
  private:
   static constexpr std::size_t kMostEnumerated = 12;  // items
-
-  std::optional<Estimate> consider(const Layout& layout) {
-    const std::optional<Grouping> grouping = group_items(profile_, layout, allowance_);
-    const std::optional<Estimate> found = grouping ? estimate(profile_, *grouping, machine_) : std::nullopt;
-    if (found && (!best_ || found->beats(*best_))) {
-      if (!runs_other_passes(profile_, *grouping)) return std::nullopt;
-      best_ = found;
-      best_layout_ = layout;
-    }
-    return found;
-  }
 
   // Powers of two that part the items' sizes.
   [[nodiscard]] std::vector<Bytes> size_classes() const {
@@ -71,15 +55,14 @@ class LayoutSearch {
         std::min(allowance_.device, std::max(profile_.largest, spacing.group) * kMostItemsAhead);
     std::optional<std::pair<Estimate, Spacing>> best;
     for (double size = std::max({spacing.smallest, spacing.group, least, Bytes(1)}).real();; size *= growth) {
-      check_interrupt();
       spacing.buffer = std::min(most, Bytes::rounded(size));
       spacing.staying = allowance_.device - spacing.buffer;
       if (only_lasting) spacing.staying = std::min(spacing.staying, allowance_.lasting);
-      Layout layout = space_evenly(profile_, spacing);
+      Layout layout = space_evenly(profile_, allowance_, spacing);
       if (only_lasting) layout.buffer = spacing.buffer;
-      const std::optional<Estimate> found = consider(layout);
+      const std::optional<Estimate> found = candidates_.consider(layout);
       if (found && (!best || found->beats(best->first))) best = {*found, spacing};
-      if (spacing.buffer == most || is_hidden()) return best;
+      if (spacing.buffer == most || candidates_.is_settled()) return best;
       if (best && size > kPatience * std::max(best->second.buffer, profile_.largest).real()) return best;
     }
   }
@@ -92,7 +75,7 @@ class LayoutSearch {
     Spacing recipe{.smallest = classes.front(), .largest = profile_.largest};
     std::optional<Estimate> record;
     const auto attempt = [&](const auto& change) {
-      if (is_hidden()) return false;
+      if (candidates_.is_settled()) return false;
       Spacing spacing = recipe;
       // Another recipe needs about as large a buffer.
       const Bytes least = record ? Bytes(recipe.buffer.count() / 3) : Bytes();
@@ -102,7 +85,16 @@ class LayoutSearch {
       std::tie(record, recipe) = *found;
       return true;
     };
+    const auto attempt_staging = [&] {
+      if (!allowance_.spills()) return;
+      for (std::size_t index = 1; !allowance_.ring && index < classes.size(); ++index)
+        attempt([&](Spacing& one) { one.staging.largest = classes[index]; });
+      for (const std::int64_t groups : {0, 1, 2, 3, 4, 6, 10, 16}) {
+        if (!allowance_.ring) attempt([&](Spacing& one) { one.staging.ring_groups = groups; });
+      }
+    };
     attempt([](Spacing&) {});
+    attempt_staging();
     if (std::ranges::any_of(profile_.items, &Item::repeats))
       attempt([](Spacing& one) { one.keep_for_pass = true; });
     if (profile_.passes.size() > 1) attempt([](Spacing& one) { one.by_frequency = false; });
@@ -120,11 +112,12 @@ class LayoutSearch {
     for (int misses = 0; misses < kGroupPatience && group < allowance_.device && group < profile_.footprint;
          group = group * 2)
       misses = attempt([&](Spacing& one) { one.group = group; }) ? 0 : misses + 1;
-    if (spills_) {  // such uploads hold the host, so it must not issue many at once
+    attempt_staging();
+    if (allowance_.spills()) {  // uploads without a ring hold the host, so it must not issue many at once
       for (const std::int64_t depth : {1, 2, 4, 8}) attempt([&](Spacing& one) { one.depth = depth; });
     }
     if (allowance_.lasting < allowance_.device) try_buffers(recipe, Bytes(), growth, true);
-    if (effort == Effort::Thorough && record && !is_hidden()) scan_closely(recipe, classes);
+    if (effort == Effort::Thorough && record && !candidates_.is_settled()) scan_closely(recipe, classes);
   }
 
   // How well the groups pack into an arena changes with every few bytes, so near recipes are worth a try.
@@ -141,27 +134,10 @@ class LayoutSearch {
           spacing.buffer = Bytes::rounded(recipe.buffer.real() * std::pow(kFineGrowth, step));
           spacing.staying = allowance_.device - spacing.buffer;
           if (spacing.buffer >= size && spacing.staying >= Bytes(0))
-            consider(space_evenly(profile_, spacing));
+            candidates_.consider(space_evenly(profile_, allowance_, spacing));
         }
       }
     }
-  }
-
-  // Whether a large model's copies cost so little that more search is not worth its time.
-  [[nodiscard]] bool is_hidden() const {
-    constexpr double kNegligible = 3e-4;
-    return best_ && profile_.items.size() > kFewItems &&
-           best_->time <= (1 + kNegligible) * profile_.pass_time * static_cast<double>(profile_.calls);
-  }
-
-  // Whether a large model is still well short of both its compute time and the link's.
-  [[nodiscard]] bool has_much_to_gain() const {
-    constexpr double kMuch = 0.02;
-    const double absent = 1 - allowance_.device.real() / profile_.footprint.real();
-    const double link = 1e9 * seconds_at(machine_.pinned_upload_rate, absent * profile_.pass_bytes);
-    return profile_.items.size() > kFewItems && !spills_ && profile_.calls > profile_.stages &&
-           best_->time >
-               (1 + kMuch) * std::max(profile_.pass_time, link) * static_cast<double>(profile_.calls);
   }
 
   void enumerate() {
@@ -169,99 +145,57 @@ class LayoutSearch {
     for (std::uint32_t staying = 0; staying < 1U << layout.items.size(); ++staying) {
       for (std::size_t index = 0; index < layout.items.size(); ++index)
         layout.items[index].keep = (staying >> index & 1U) != 0 ? Keep::Run : Keep::Use;
-      consider(layout);
-    }
-  }
-
-  std::size_t below(std::size_t count) { return random_() % count; }
-
-  static void toggle(Choice& choice) { choice.keep = choice.keep == Keep::Run ? Keep::Use : Keep::Run; }
-
-  void change_at_random(Layout& layout) {
-    constexpr std::size_t kNear = 6;  // items to either side
-    constexpr std::size_t kDepths = 6;
-    enum Move : std::uint8_t { Toggle, SwapNear, SwapAny, Regroup, Other, Moves };
-    const std::size_t count = layout.items.size();
-    // Most changes that help start from an item that streams.
-    std::size_t index = below(count);
-    if (layout.items[index].keep == Keep::Run) index = below(count);
-    Choice& choice = layout.items[index];
-    const std::size_t move = below(Moves);
-    if (move == Regroup) {
-      choice.joins = !choice.joins;
-    } else if (move == Other && profile_.items[index].repeats) {
-      choice.keep = choice.keep == Keep::Pass ? Keep::Use : Keep::Pass;
-    } else if (move == Other && spills_) {
-      const auto depth = static_cast<std::int64_t>(below(kDepths + 1));
-      layout.depth = depth == kDepths ? std::nullopt : std::optional(depth);
-    } else {
-      std::size_t other =
-          move == SwapAny ? below(count) : (index + count * kNear + below(2 * kNear) - kNear) % count;
-      for (std::size_t tried = 0; move != Toggle && tried < count; ++tried, other = (other + 1) % count) {
-        if ((layout.items[other].keep == Keep::Run) == (choice.keep == Keep::Run)) continue;
-        toggle(layout.items[other]);
-        break;
+      if (!allowance_.spills()) {
+        candidates_.consider(layout);
+        continue;
       }
-      toggle(choice);
+      for (const std::int64_t groups : {0, 1, 2}) {
+        spread_homes(profile_, allowance_, {.ring_groups = groups}, layout);
+        if (!candidates_.consider(layout)) break;
+      }
     }
   }
 
-  // Random changes, which may at first make things a little worse. The number of steps depends on the size
-  // of the model alone, so the result does not depend on this computer's speed.
-  void anneal(Effort effort) {
+  // They depend on the model alone, so that the result does not depend on this computer's speed.
+  [[nodiscard]] std::size_t annealing_steps(Effort effort) const {
     constexpr std::size_t kWork = 12'000'000;  // markers
     constexpr std::size_t kLeastSteps = 600;
     constexpr std::size_t kMostSteps = 12'000;
     constexpr std::size_t kQuickFraction = 24;
-    constexpr double kTolerance = 0.3;  // of the time for one item
     constexpr std::size_t kExtraEffort = 6;
+    constexpr double kLittleToGain = 0.02;
+    std::size_t markers = 1;  // in one estimate
+    for (const Sample& sample : profile_.samples) {
+      for (const std::size_t pass : sample.passes) markers += profile_.passes[pass].stretches.size();
+    }
     const std::size_t count = profile_.items.size();
-    std::size_t steps =
-        std::min(std::clamp(kWork / (work_ + 1), kLeastSteps, kMostSteps), 100 * count * count);
-    if (effort == Effort::Quick) {
-      steps /= kQuickFraction;
-    } else if (has_much_to_gain()) {
-      steps *= kExtraEffort;
-    }
-    Layout current = best_layout_;
-    double time = best_->time;
-    const double heat = kTolerance * time / static_cast<double>(count);
-    for (std::size_t step = 0; step < steps; ++step) {
-      check_interrupt();
-      Layout layout = current;
-      do change_at_random(layout);
-      while (below(3) == 0);
-      const std::optional<Estimate> found = consider(layout);
-      const double cooling = 1 - static_cast<double>(step) / static_cast<double>(steps);
-      if (!found || found->time > time + heat * cooling * cooling) continue;
-      current = std::move(layout);
-      time = found->time;
-    }
+    const std::size_t steps =
+        std::min(std::clamp(kWork / markers, kLeastSteps, kMostSteps), 100 * count * count);
+    if (effort == Effort::Quick) return steps / kQuickFraction;
+    const bool has_much_to_gain =
+        count > kFewItems && profile_.calls > profile_.stages && !candidates_.is_within(kLittleToGain);
+    return has_much_to_gain ? steps * kExtraEffort : steps;
   }
 
   // Memory that gains nothing is left free, but a few items of buffer stay to absorb uneven timing.
-  void shrink_buffer() {
+  Layout with_smaller_buffer() {
     constexpr std::int64_t kSpareItems = 4;
-    Layout layout = best_layout_;
-    for (Bytes buffer = group_items(profile_, layout, allowance_).value().buffer;;) {
+    const double time = candidates_.best()->time;
+    Layout best = candidates_.best_layout();
+    for (Bytes buffer = group_items(profile_, best, allowance_).value().buffer;;) {
+      Layout layout = best;
       layout.buffer = buffer = Bytes(buffer.count() / 2);
-      if (buffer <= profile_.largest * kSpareItems) return;
-      const Estimate before = *best_;
-      const std::optional<Estimate> found = consider(layout);
-      if (!found || found->time > before.time + 1) return;
-      if (!runs_other_passes(profile_, group_items(profile_, layout, allowance_).value())) return;
-      best_layout_ = layout;
+      if (buffer <= profile_.largest * kSpareItems) return best;
+      const std::optional<Estimate> found = candidates_.consider(layout);
+      if (!found || found->time > time + 1) return best;
+      if (!runs_other_passes(profile_, group_items(profile_, layout, allowance_).value())) return best;
+      best = std::move(layout);
     }
   }
 
   const Profile& profile_;
   const Allowance& allowance_;
-  const Machine& machine_;
-  const bool spills_;
-  std::size_t work_ = 0;  // markers in one estimate
-  std::optional<Estimate> best_;
-  Layout best_layout_;
-  std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): a plan must be the same every time
+  Candidates candidates_;
 };
 
 }  // namespace

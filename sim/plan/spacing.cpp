@@ -4,6 +4,8 @@
 #include <map>
 #include <tuple>
 
+#include "offsim/sim/plan/spread.hpp"
+
 namespace offsim::planning {
 namespace {
 
@@ -19,50 +21,16 @@ std::tuple<bool, int, int> tier_of(const Item& item, const Spacing& spacing) {
   return {false, frequency, item.footprint > spacing.largest ? 1 + level(item.footprint.real()) : 0};
 }
 
-// A leaky bucket: credit grows by `rate` in a pass, and streaming an item spends its bytes. Credit that the
-// buffer could not hold is lost. Returns the bytes of the optional items that it streams.
-double stream_at_rate(const Profile& profile, const std::vector<bool>& optional, double rate, double depth,
-                      Layout& layout) {
-  double credit = 0;
-  double position = 0;
-  double streamed = 0;
-  for (std::size_t index = 0; index < optional.size(); ++index) {
-    const Item& item = profile.items[index];
-    const double bytes = item.footprint.real();
-    credit = std::min(credit + rate * (item.position - position), std::max(depth, bytes));
-    position = item.position;
-    Keep& keep = layout.items[index].keep;
-    if (optional[index]) keep = 2 * credit >= bytes ? Keep::Use : Keep::Run;
-    if (keep == Keep::Run) continue;
-    credit = std::max(credit - bytes, -depth);
-    if (optional[index]) streamed += bytes;
-  }
-  return streamed;
-}
-
 // Streams at least `wanted` bytes of the tier, which has more.
 void stream_part(const Profile& profile, const std::vector<std::size_t>& tier, Bytes wanted, Bytes buffer,
                  Layout& layout) {
-  constexpr int kHalvings = 12;
-  constexpr double kMostRate = 8;  // times the weights
-  std::vector<bool> optional(profile.items.size(), false);
-  for (const std::size_t index : tier) optional[index] = true;
-  double low = wanted.real() / 2;
-  double high = kMostRate * profile.footprint.real();
-  for (int halving = 0; halving < kHalvings; ++halving) {
-    const double rate = std::sqrt(low * high);
-    if (stream_at_rate(profile, optional, rate, buffer.real(), layout) < wanted.real()) {
-      low = rate;
-    } else {
-      high = rate;
-    }
-  }
-  wanted -= Bytes::rounded(stream_at_rate(profile, optional, high, buffer.real(), layout));
-  // Items that share one instant get no credit at any rate.
-  for (auto index = tier.rbegin(); index != tier.rend() && wanted > Bytes(0); ++index) {
-    if (std::exchange(layout.items[*index].keep, Keep::Use) == Keep::Run)
-      wanted -= profile.items[*index].footprint;
-  }
+  std::vector<Piece> pieces;
+  pieces.reserve(profile.items.size());
+  for (const Item& item : profile.items)
+    pieces.push_back({item.position, item.footprint, layout.items[pieces.size()].keep != Keep::Run});
+  for (const std::size_t index : tier) pieces[index].is_optional = true;
+  spread_over_time(pieces, wanted, buffer);
+  for (const std::size_t index : tier) layout.items[index].keep = pieces[index].moves ? Keep::Use : Keep::Run;
 }
 
 void join_neighbours(const Profile& profile, const Spacing& spacing, Layout& layout) {
@@ -83,7 +51,7 @@ void join_neighbours(const Profile& profile, const Spacing& spacing, Layout& lay
 
 }  // namespace
 
-Layout space_evenly(const Profile& profile, const Spacing& spacing) {
+Layout space_evenly(const Profile& profile, const Allowance& allowance, const Spacing& spacing) {
   Layout layout{.items = std::vector<Choice>(profile.items.size(), {.keep = Keep::Run}),
                 .depth = spacing.depth};
   std::map<std::tuple<bool, int, int>, std::vector<std::size_t>> tiers;
@@ -103,6 +71,7 @@ Layout space_evenly(const Profile& profile, const Spacing& spacing) {
     wanted -= all;
   }
   join_neighbours(profile, spacing, layout);
+  if (allowance.spills()) spread_homes(profile, allowance, spacing.staging, layout);
   return layout;
 }
 

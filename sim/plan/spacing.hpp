@@ -1,6 +1,6 @@
 #pragma once
 
-#include "offsim/sim/plan/layout.hpp"
+#include "offsim/sim/plan/homes.hpp"
 
 namespace offsim::planning {
 
@@ -14,8 +14,9 @@ struct Spacing {
   bool keep_for_pass = false;  // the items that a pass reads again
   bool by_frequency = true;    // items that are read less often are streamed first
   std::optional<std::int64_t> depth;
+  Staging staging;
 };
 
-Layout space_evenly(const Profile& profile, const Spacing& spacing);
+Layout space_evenly(const Profile& profile, const Allowance& allowance, const Spacing& spacing);
 
 }  // namespace offsim::planning

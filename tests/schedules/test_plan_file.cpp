@@ -32,19 +32,23 @@ Plan random_plan(const Workload& workload, std::uint32_t seed) {
   Plan plan = parse_plan(workload, plan_with(R"("staging": true)"), "plan.json");
   plan.arena = random() % 2 == 0;
   plan.staging = random() % 2 == 0;
+  Bytes largest;
   for (const ComponentId id : plan.components.ids()) {
     ComponentPlan& own = plan.components[id];
+    own.pooled = random() % 4 == 0;
+    if (every_pass_of(workload, id).size() == 1) own.period = 1 + static_cast<std::int32_t>(random() % 3);
     for (WeightGroup& group : own.groups) {
       if (group.keep != Keep::Run && random() % 2 == 0) group.keep = static_cast<Keep>(random() % 4);
       if (random() % 3 == 0) group.home = static_cast<Home>(random() % 3);
+      if (group.keep == Keep::Pass && own.period > 1) group.stays = random() % (1U << own.period);
+      for (const TensorId tensor : group.tensors) largest = std::max(largest, workload.tensors[tensor].bytes);
     }
-    own.buffer = least_buffer(workload, id, own.groups, plan.arena) * (random() % 2 == 0 ? 1 : 3);
+    own.buffer = least_buffer(workload, id, own, plan.arena) * (random() % 2 == 0 ? 1 : 3);
     own.early = random() % 2 == 0;
     if (random() % 4 == 0) own.activations = kMiB * 4;
     if (random() % 3 == 0) own.depth = random() % 3;
   }
-  if (plan.staging)
-    plan.read_ahead = least_read_ahead(workload, plan) * static_cast<std::int64_t>(random() % 4);
+  if (plan.staging) plan.read_ahead = Bytes(largest.count() * static_cast<std::int64_t>(random() % 6) / 2);
   return plan;
 }
 

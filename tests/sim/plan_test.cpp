@@ -131,16 +131,16 @@ TEST_CASE("the planner's estimate is the simulator's time, host costs included")
       "table.csv");
   set_steps(workload, 5);
   const planning::Profile profile = planning::profile_of(workload, ComponentId(0), machine);
-  const int host = GENERATE(0, 1, 2);  // pinned, staged, from disk without staging
-  planning::Allowance allowance{.device = kPlanMB * 44, .lasting = kPlanMB * 44, .staging = host == 1};
-  if (host == 1) allowance.pinned = kPlanMB * 10;
-  if (host == 2) {
-    allowance.ram = kPlanMB * 10;
+  const int host = GENERATE(0, 1, 2, 3);  // pinned, pageable, and from disk with and without a reader
+  planning::Allowance allowance{.device = kPlanMB * 44, .lasting = kPlanMB * 44};
+  if (host == 1) allowance.host.pinned = kPlanMB * 35;
+  if (host >= 2) {
+    allowance.host = {kPlanMB * 35, kPlanMB * (host == 2 ? 35 : 0)};
     machine.ram = machine.system_ram + machine.process_ram;  // a plan uses the disk only when the RAM is full
   }
   const planning::Grouping grouping =
       planning::search(profile, allowance, machine, planning::Effort::Quick).value();
-  Plan plan{.staging = allowance.staging};
+  Plan plan{.staging = grouping.ring > Bytes(0), .read_ahead = grouping.ring};
   plan.components.add(planning::component_plan(profile, grouping));
   CHECK(planning::estimate(profile, grouping, machine)->time ==
         Approx(run_engine(workload, lower_plan(workload, plan), machine).total.real()).epsilon(1e-5));

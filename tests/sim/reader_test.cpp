@@ -69,19 +69,6 @@ TEST_CASE("a host that is slow to launch loses no time to the reader, as it does
   CHECK(steady_pass(0) == kMs * (7 * 12 + 6 * 5));
 }
 
-TEST_CASE("the reader's copies and the uploads share the RAM's bandwidth") {
-  Machine machine = machine_with_slow_disk(1000);
-  machine.host_copy_rate = given(1e9);
-  machine.ram_rate = given(2e9);
-  // A block is read, written and read again: 30 MB.
-  const Prediction run = predict(blocks(6, 10, 1, 50), plan_reading("pageable", 30), machine);
-  CHECK(run.timing.total >= kMs * 300 * 15);
-  CHECK(run.timing.total <= kMs * 300 * 20);
-  machine.ram_rate = given(3e9);
-  CHECK(predict(blocks(6, 10, 1, 50), plan_reading("pageable", 30), machine).timing.total ==
-        kMs * (10 + 300 * 10 + 1));
-}
-
 TEST_CASE("the reader has a track of its own, and is named as the cause of a stall") {
   const Workload workload = blocks(3, 10, 15, 1);
   Timeline timeline;
@@ -118,10 +105,11 @@ TEST_CASE("reads for blocks that a step cache then skips are dropped safely") {
   CHECK(count_all_passes(program).h2d_bytes == count_all_passes(lower_plan(workload, plan)).h2d_bytes);
 }
 
-TEST_CASE("a ring too small for a group is refused with the size that works") {
-  const Workload workload = blocks(2, 10, 1, 1);
-  CHECK_THROWS_WITH(lower(workload, plan_reading("disk", 9)), Says("10000000 bytes work"));
-  CHECK(least_read_ahead(workload, parse_plan(workload, plan_reading("disk", 9), "plan.json")) == kMB * 10);
+TEST_CASE("a tensor that is larger than the ring goes straight from its file, and takes no RAM") {
+  const Prediction run = predict(blocks(6, 10, 1, 2), plan_reading("disk", 9), machine_with_slow_disk(9));
+  CHECK(run.hazards.empty());
+  CHECK(run.timing.stage_peak_host.front() == kMB * 9);
+  CHECK(run.timing.total >= kMs * 12 * (20 + 10));
 }
 
 TEST_CASE("the checker finds any wait that is left out between the reader and the uploads") {
