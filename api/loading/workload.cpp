@@ -9,6 +9,7 @@
 #include "offsim/api/runs.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/load_run.hpp"
+#include "offsim/workloads/compute_type.hpp"
 #include "offsim/workloads/denoisers.hpp"
 #include "offsim/workloads/language/routes.hpp"
 #include "offsim/workloads/load.hpp"
@@ -81,18 +82,6 @@ void refuse_branches_in_one_graph(const WorkloadRequest& request, const Workload
       (compile.components.empty() || std::ranges::count(compile.components, main) > 0))
     throw InputError(
         "--fullgraph raises where HiDream skips idle experts; leave it out, or give --experts all");
-}
-
-// Both take two bytes, so only the kernels' rates on an older GPU change.
-void set_16_bit_type(Workload& workload, const std::string& name) {
-  const std::vector<std::string> names{"fp16", "float16", "bf16", "bfloat16"};
-  const std::string given = lowercase(trim(name));
-  if (std::ranges::count(names, given) == 0) throw unknown_name("type for --dtype", name, names);
-  const auto retype = [&](std::string& dtype) {
-    if (dtype.ends_with("float16")) dtype = given.starts_with('b') ? "bfloat16" : "float16";
-  };
-  for (const TensorId id : workload.tensors.ids()) retype(workload.tensors[id].dtype);
-  for (const KernelId id : workload.kernels.ids()) retype(workload.kernels[id].dtype);
 }
 
 void store_and_compile(const WorkloadRequest& request, Workload& workload) {
