@@ -269,3 +269,12 @@ def test_recording_leaves_the_output_alone():
     expected = generate(model, PROMPT, 3).sequences
     with offsim.record(model):
         assert torch.equal(generate(model, PROMPT, 3).sequences, expected)
+
+
+def test_llama_cpp_ignores_mistrals_window(saved, tmp_path):
+    config = SIZES | {"model_type": "mistral", "sliding_window": WINDOW}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    path = saved(record_config(tmp_path, tokens=PROMPT))
+    token = 2 * 2 * 2 * 16 * 2  # layers, keys and values, heads, width, bytes
+    assert offsim.load(path, steps=100).kv_bytes <= WINDOW * token
+    assert offsim.load(path, steps=100, weights="q8_0").kv_bytes == (PROMPT + 100) * token

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <string_view>
 
 #include "offsim/workloads/gguf_mix.hpp"
 #include "offsim/workloads/language/cache_growth.hpp"
@@ -39,6 +40,19 @@ bool knows_sizes_of_weights(const Workload& workload) {
   return knows || workload.decoder->has_ggml_passes || !workload.components.front().quantization.type.empty();
 }
 
+// llama.cpp reads no sliding window for these, and Mistral's files are of the first.
+constexpr std::string_view kWithoutWindows[] = {"llama",    "phi3",  "phimoe",   "qwen2",
+                                                "qwen2moe", "qwen3", "qwen3moe", "starcoder2"};
+
+void drop_ignored_windows(Decoder& decoder) {
+  if (std::ranges::count(kWithoutWindows, decoder.architecture) == 0) return;
+  for (auto& layer : decoder.layers) {
+    if (layer.cache.kind != CacheKind::Sliding) continue;
+    layer.cache.kind = CacheKind::Full;
+    layer.cache.window = 0;
+  }
+}
+
 // A GGUF file holds no vision tower and no table of rotary angles. The passes are left to be made anew.
 void keep_decoder_weights(Workload& workload) {
   std::set<TensorId> used = fused_expert_tensors(workload);
@@ -59,6 +73,7 @@ void keep_decoder_weights(Workload& workload) {
   translate(workload.components.front().tensors);
   for (Module& module : workload.modules) translate(module.tensors);
   visit_decoder_weights(*decoder, [&](DecoderWeight& weight) { weight.tensor = ids[weight.tensor]; });
+  if (!decoder->has_ggml_passes) drop_ignored_windows(*decoder);
   decoder->growth.reset();
   decoder->has_ggml_passes = true;
   workload.decoder = decoder;
