@@ -12,7 +12,7 @@
 
 #include "offsim/core/result.hpp"
 #include "offsim/core/text.hpp"
-#include "offsim/notebooks_export/text_table.hpp"
+#include "offsim/notebooks_export/text/table.hpp"
 
 namespace offsim::gate {
 namespace {

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "offsim/core/result.hpp"
-#include "offsim/notebooks_export/text_table.hpp"
+#include "offsim/notebooks_export/text/table.hpp"
 
 namespace offsim {
 

@@ -95,8 +95,7 @@ std::map<ModuleId, double> own_times(const Activity& activity, const Workload& m
   if (matched == Nanoseconds() || matched * 2 < all) {
     throw InputError(
         fmt::format("{}: layers that {} also has hold only {:.0f}% of the layers' GPU time (the first is "
-                    "{}); give --model a "
-                    "recording of the same model",
+                    "{}); give --model a recording of the same model",
                     origin, model.name, 100 * matched.real() / std::max(1.0, all.real()),
                     quote(layers.calls.front().name)));
   }

@@ -1,4 +1,4 @@
-#include "offsim/notebooks_export/text_table.hpp"
+#include "offsim/notebooks_export/text/table.hpp"
 
 #include <algorithm>
 
