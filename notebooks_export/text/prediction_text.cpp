@@ -89,6 +89,10 @@ std::string what_ran(const Json& result) {
   } else if (!result["repeated_stage"].is_null()) {
     length += " of " + cell(result, "repeated_stage");
   }
+  if (result.value("batch", Json()) > 1)
+    length += fmt::format(" for each of {} sequences", cell(result, "batch"));
+  if (result.value("call_count", Json()) > 1)
+    length += fmt::format(", in each of {} calls", cell(result, "call_count"));
   return fmt::format(
       "{}, {}, on {} with {} of device memory and a {:.3g} GB/s link", cell(result, "workload"), length,
       cell(machine, "name"),
