@@ -86,7 +86,14 @@ void fix_work_behind_backlog(const Activity& activity, Dependencies& dependencie
     const Operation& first =
         activity[std::ranges::min(device.second, {}, [&](OperationId id) { return activity[id].start; })];
     const bool is_window = !first.call.valid();
-    if (!is_window && !starts_behind_backlog(activity, first)) continue;
+    // A free stream may start first, while one that was called earlier is still behind its backlog.
+    const auto shows_backlog = [&](OperationId id) {
+      const CallId call = activity[id].call;
+      return call.valid() && call <= first.call &&
+             first.start - activity.run().calls[call].end > kLongestLatency &&
+             starts_behind_backlog(activity, activity[id]);
+    };
+    if (!is_window && std::ranges::none_of(device.second, shows_backlog)) continue;
     for (const OperationId id : device.second) {
       const CallId call = activity[id].call;
       if (!call.valid() || activity.run().calls[call].end >= first.start) continue;

@@ -122,6 +122,16 @@ def test_waits_that_name_no_event_give_a_range_that_holds_the_truth(tmp_path):
     assert inferred["total_s"] == takes(60)
 
 
+def test_a_trace_may_begin_behind_the_backlog_of_a_stream_that_does_not_start_first(tmp_path):
+    trace = Trace()
+    trace.free_at[COMPUTE] = 10  # work from before the trace
+    for _ in range(4):
+        trace.kernel(1)
+    trace.work(9.99)
+    trace.upload(10 * MB, 1, COPY)
+    check_totals(trace, tmp_path, {"": 4, "--compute-scale 2": 8})
+
+
 def test_a_simulated_upload_still_waits_for_its_buffer(tmp_path):
     table = tmp_path / "uneven.csv"
     table.write_text("name,bytes,compute_ms\nb.0,1MB,30\nb.1,1MB,1\nb.2,20MB,1\n")
