@@ -158,11 +158,12 @@ Options::Options(std::string_view policy, const std::vector<OptionSpec>& specs, 
     const OptionSpec spec =
         find_spec(std::string(policy), specs, trim(std::string_view(setting).substr(0, equals)));
     const std::string what = std::string(policy) + " " + spec.name;
-    if (equals == std::string::npos) {
+    const bool is_bare = equals == std::string::npos;
+    if (is_bare && spec.kind != OptionKind::Switch && std::ranges::count(spec.choices, "true") == 0) {
       throw InputError(what + " has no value; write " + spec.name + "= and " + describe_option(spec).values);
     }
     if (has(spec.name)) throw InputError(what + " is given twice; keep one");
-    const std::string_view value = trim(std::string_view(setting).substr(equals + 1));
+    const std::string_view value = is_bare ? "true" : trim(std::string_view(setting).substr(equals + 1));
     if (is_range(value)) {
       throw InputError(what + " is the range " + quote(value) + "; give one value, or use sweep");
     }

@@ -48,7 +48,8 @@ std::vector<OptionSpec> options() {
       {.name = "prefetch",
        .kind = OptionKind::Text,
        .default_value = "0",
-       .help = "Layers ahead whose experts are guessed and uploaded; true is 1"},
+       .help = "Layers ahead whose experts are guessed and uploaded; true is 1",
+       .choices = {"true"}},
       number("accuracy", "0.8", 1, "The chance that a guess one layer ahead is right"),
       switch_option("copy_back", false, "An evicted expert is copied to the host"),
       switch_option("overlap", true, "The GPU runs hits during uploads and while the CPU computes")};

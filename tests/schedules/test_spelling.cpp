@@ -115,6 +115,12 @@ TEST_CASE("An empty, malformed or huge range is bad input") {
                     Says("1,000,000"));
 }
 
+TEST_CASE("A bare option means true, where it takes that") {
+  CHECK(canonical("prefetch:wrap,depth=2, flat") == "prefetch:depth=2,wrap=true,flat=true");
+  CHECK(canonical("expert-cache:slots=4,prefetch") == "expert-cache:slots=4,prefetch=1");
+  CHECK_THAT(complaint("vllm:cpu_offload_params"), Says("has no value"));
+}
+
 TEST_CASE("Every listed default is accepted and changes nothing") {
   REQUIRE(list_policies().size() >= 15);
   for (const PolicyInfo& policy : list_policies()) {
