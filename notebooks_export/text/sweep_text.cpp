@@ -92,12 +92,30 @@ class FigureTable {
 
 std::string fit_word(const Json& row) { return row["fits"].is_null() ? "?" : cell(row, "fits"); }
 
+// Empty where the RAM is enough.
+std::string ram_lacking(const Json& row) {
+  for (const Json& shortfall : row["shortfalls"]) {
+    if (shortfall["pool"] == "ram") return cell(shortfall, "over_bytes");
+  }
+  return "";
+}
+
+std::string short_of_ram_text(const Rows& rows) {
+  std::vector<std::string> lacks;
+  for (const Json* row : rows) {
+    if (const std::string lack = ram_lacking(*row); !lack.empty())
+      lacks.push_back(cell(*row, "runtime") + " by " + lack);
+  }
+  return lacks.empty() ? "" : paragraph("Short of RAM: " + join(lacks, ", ") + ".");
+}
+
 std::string all_rows_text(const Rows& rows) {
   FigureTable table(*rows.front(), {""}, {"hidden", "fits", "safe", "runs", "schedule"});
   for (const Json* row : rows) {
+    const std::string lack = ram_lacking(*row);
     table.add({(*row)["frontier"] == true ? "*" : ""}, *row,
-              {cell(*row, "hidden_copy_share"), fit_word(*row), safety_text(*row), cell(*row, "runnable"),
-               cell(*row, "label")});
+              {cell(*row, "hidden_copy_share"), lack.empty() ? fit_word(*row) : "no: " + lack + " more RAM",
+               safety_text(*row), cell(*row, "runnable"), cell(*row, "label")});
   }
   return table.text("rllll") +
          "\n* No safe row that fits is both faster and smaller on the device.\n"
@@ -110,7 +128,7 @@ bool is_only_to_study(const Json* row) { return (*row)["runnable"] == false; }
 // Cut between two settings, where it has several.
 std::string label_within(const Json& row, std::size_t widest) {
   constexpr std::string_view kMore = ", ...";
-  std::string label = (is_only_to_study(&row) ? "* " : "") + cell(row, "label");
+  std::string label = (is_only_to_study(&row) ? "+ " : "") + cell(row, "label");
   const std::size_t cut = label.rfind(", ", widest - kMore.size());
   if (label.size() <= widest) return label;
   return cut == std::string::npos ? shortened(label, widest - 3) : label.substr(0, cut) + std::string(kMore);
@@ -129,18 +147,20 @@ std::string runtimes_text(const Rows& rows, const Json& recommended, std::size_t
   for (const Json* row : shown) cannot_run.erase(cell(*row, "runtime"));
   std::string below = "\n";
   if (std::ranges::any_of(shown, is_only_to_study))
-    below += "* A schedule to study: no runtime can run it on this model, with this weight type.\n";
+    below += "+ A schedule to study: no runtime can run it on this model, with this weight type.\n";
   if (!cannot_run.empty())
     below += paragraph("Cannot run this model, or its weight type: " +
                        join({cannot_run.begin(), cannot_run.end()}, ", ") + ".");
   const std::size_t other_lines = lines_in(below) + 2;  // with the titles and the last line
-  const std::size_t room = std::max(most_lines, other_lines + 1) - other_lines;
-  const std::size_t left_out = shown.size() - std::min(shown.size(), room);
+  const std::size_t candidates = shown.size();
   const auto worth = [&](const Json* row) {
     return std::tuple(!recommended.is_null() && (*row)["schedule"] == recommended["schedule"],
                       is_safe_and_fits(row), -(*row)["total_s"].get<double>());
   };
-  while (shown.size() > room) shown.erase(std::ranges::min_element(shown, {}, worth));
+  while (shown.size() > 1 && shown.size() + other_lines + lines_in(short_of_ram_text(shown)) > most_lines)
+    shown.erase(std::ranges::min_element(shown, {}, worth));
+  below += short_of_ram_text(shown);
+  const std::size_t left_out = candidates - shown.size();
 
   const std::string omission = left_out > 0 ? fmt::format(" ({} left out for room)", left_out) : "";
   const std::size_t widest = generates_text(*rows.front()) ? kWidestLabelBesideTokens : kWidestLabel;

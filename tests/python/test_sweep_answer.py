@@ -85,6 +85,15 @@ def test_a_runtimes_code_is_wrapped_and_keeps_its_meaning(runtime, case, meaning
     assert shlex.split(schedule) == ["--schedule", best["schedule"]]
 
 
+def test_a_row_that_lacks_ram_says_how_much(tmp_path):
+    # Copying back keeps all 6 GiB on the host, and `ideal` takes no RAM for itself.
+    table = tmp_path / "layers.csv"
+    table.write_text("name,bytes,compute_ms\n" + "".join(f"b.{index},1GiB,1\n" for index in range(6)))
+    case = ("sweep", table, "--gpu", "ideal", "--ram", "4.5GiB", "--memory", "3GiB")
+    assert "no: 1.50 GiB more RAM" in printed(*case, "--schedule", "accelerate-sequential")
+    assert "accelerate by 1.50 GiB" in " ".join(printed(*case).split())
+
+
 def test_a_misspelt_runtime_is_refused_before_any_work():
     done = run("sweep", "no-such-model", "--runtime", "comfy-iu")
     assert done.returncode == 2
