@@ -10,8 +10,10 @@
 #include "offsim/schedules/compiled.hpp"
 #include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
+#include "offsim/schedules/varying.hpp"
 #include "offsim/sim/generation.hpp"
 #include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/denoisers.hpp"
 #include "offsim/workloads/ram_budget.hpp"
 #include "offsim/workloads/recorded_on.hpp"
 
@@ -30,6 +32,18 @@ std::vector<StageTime> stage_times(const Workload& workload, const Timing& timin
     pass = end;
   }
   return stages;
+}
+
+Nanoseconds mean_denoising_pass(const Workload& workload, const std::vector<Nanoseconds>& passes) {
+  const std::vector<std::size_t> turns = denoising_stages(workload);
+  Nanoseconds sum;
+  auto pass = passes.begin();
+  for (std::size_t stage = 0; stage <= turns.back(); ++stage) {
+    const auto end = pass + std::ssize(workload.stages[stage].passes);
+    if (std::ranges::binary_search(turns, stage)) sum = std::accumulate(pass, end, sum);
+    pass = end;
+  }
+  return Nanoseconds(sum.count() / denoising_passes(workload));
 }
 
 // What a resident time leaves open, as shares of the kernels' time. Running copies slow kernels by 1% to 3%
@@ -128,6 +142,8 @@ bool fits(const Timing& timing, const Machine& machine) {
 
 Nanoseconds steady_step(const Workload& workload, const std::vector<Nanoseconds>& passes) {
   constexpr std::ptrdiff_t kLongestCycle = 64;  // in periods of the workload
+  // One turn is a single hit or miss of a step cache.
+  if (is_decided_at_run_time(workload) && takes_turns(workload)) return mean_denoising_pass(workload, passes);
   auto end = passes.begin();
   for (std::size_t stage = 0; stage <= workload.repeated_stage; ++stage) {
     end += std::ssize(workload.stages[stage].passes);
