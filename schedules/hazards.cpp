@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 #include <memory_resource>
-#include <set>
 #include <utility>
 
+#include "offsim/schedules/buffer_history.hpp"
 #include "offsim/schedules/happens_before.hpp"
 #include "offsim/schedules/hazard_log.hpp"
 #include "offsim/schedules/telling_passes.hpp"
@@ -17,47 +17,11 @@ namespace {
 
 constexpr std::string_view kOutsideItsMemory = "from outside the memory that was set aside for it";
 
-struct Access {
-  Moment moment;
-  Subject subject;
-  SlicesId slices;  // only in a buffer that is written in ranges
-};
-
 // Freed blocks, any of which the next allocation may get.
 struct Pool {
-  std::vector<Access> freed;
+  std::vector<BufferAccess> freed;
   Table<StreamId, std::size_t> checked;  // how many of them each writing stream has been held against
   Bytes taken;                           // by live views, where it is a buffer's
-};
-
-struct BufferState {
-  explicit BufferState(std::pmr::memory_resource* memory) : accesses(memory), recorded(memory) {}
-
-  bool alive = false;
-  bool had_views = false;
-  StreamId pool = kComputeStream;
-  std::size_t freed_before = 0;  // the pool's length when this was allocated
-  Moment written;
-  std::pmr::vector<Access> accesses;    // the latest on each stream
-  std::pmr::vector<StreamId> recorded;  // by record_stream
-  bool complete = false;  // every tensor holds its real values; otherwise only those in `filled`
-  std::set<TensorId> filled;
-  bool written_in_ranges = false;    // its accesses are then kept for each range
-  std::vector<Access> range_writes;  // that the host has not waited for
-
-  // Keeps the lists' capacity.
-  void renew(StreamId stream, std::size_t pool_length) {
-    alive = true;
-    pool = stream;
-    freed_before = pool_length;
-    written = {};
-    accesses.clear();
-    range_writes.clear();
-    recorded.clear();
-    complete = false;
-    if (!filled.empty()) filled.clear();
-  }
-  [[nodiscard]] bool holds(TensorId tensor) const { return alive && (complete || filled.contains(tensor)); }
 };
 
 class Checker {
@@ -96,7 +60,7 @@ class Checker {
   void apply(const op::Delay&) {}
   void apply(const op::Signal&) {}
   void apply(const op::HostWaitSignal&) {}
-  void apply(const op::RecordStream& record) { buffers_[record.buffer].recorded.push_back(record.stream); }
+  void apply(const op::RecordStream& record) { buffers_[record.buffer].record_stream(record.stream); }
   void apply(const op::RecordEvent& record) { order_.record(record.event, record.stream); }
   void apply(const op::HostWaitStream& wait) { order_.host_waits(wait.stream); }
 
@@ -112,7 +76,7 @@ class Checker {
 
   void apply(const op::Allocate& allocate) {
     const Buffer& buffer = program_.buffers[allocate.buffer];
-    BufferState& state = buffers_[allocate.buffer];
+    BufferHistory& state = buffers_[allocate.buffer];
     if (buffer.anywhere) take_from_pool(allocate.buffer);
     state.renew(allocate.stream, pool_of(buffer, allocate.stream).freed.size());
     state.complete = buffer.contents != Contents::Listed;
@@ -120,7 +84,7 @@ class Checker {
   }
 
   void apply(const op::Free& free) {
-    BufferState& state = buffers_[free.buffer];
+    BufferHistory& state = buffers_[free.buffer];
     const Buffer& buffer = program_.buffers[free.buffer];
     const bool was_alive = std::exchange(state.alive, false);
     if (!is_pooled(buffer)) return check_host_free(state);
@@ -135,8 +99,8 @@ class Checker {
         (state.pool == kComputeStream || state.had_views)) {
       touch(state, {order_.latest(kComputeStream)});
     }
-    for (const Access& access : state.accesses) {
-      if (std::count(state.recorded.begin(), state.recorded.end(), access.moment.stream) > 0) continue;
+    for (const BufferAccess& access : state.accesses) {
+      if (state.is_recorded(access.moment.stream)) continue;
       // What the host has waited for is over before any later work.
       if (!order_.precedes_host(access.moment)) pool_of(buffer, state.pool).freed.push_back(access);
       if (buffer.anywhere) touch(buffers_[buffer.inside], access);
@@ -145,23 +109,21 @@ class Checker {
 
   void apply(const op::Copy& copy) {
     const Moment moment = order_.enqueue(copy.stream);
-    BufferState& from = buffers_[copy.from];
-    BufferState& to = buffers_[copy.to];
-    const Access access{moment, subject_of(copy.to), device_side(program_, copy).slices};
+    BufferHistory& from = buffers_[copy.from];
+    BufferHistory& to = buffers_[copy.to];
+    const BufferAccess access{moment, subject_of(copy.to), device_side(program_, copy).slices};
     check_read(from, access);
     check_write(copy.to, access, "copy");
     touch(from, access);
     touch(to, access);
-    const bool is_whole = from.alive && from.complete;
     if (to.written_in_ranges && access.slices.valid()) {
-      std::erase_if(to.range_writes, [&](const Access& old) { return order_.precedes_host(old.moment); });
-      to.range_writes.push_back(access);
-      to.complete = to.complete && is_whole;
+      std::vector<BufferAccess>& writes = to.parts().range_writes;
+      std::erase_if(writes, [&](const BufferAccess& old) { return order_.precedes_host(old.moment); });
+      writes.push_back(access);
+      to.complete = to.complete && from.alive && from.complete;
     } else {
       to.written = moment;
-      to.complete = is_whole;
-      if (!to.filled.empty() || !from.filled.empty())
-        to.filled = from.alive ? from.filled : std::set<TensorId>();
+      to.fill_from(from);
     }
     if (copy.blocking) order_.host_waits(copy.stream);
   }
@@ -172,18 +134,15 @@ class Checker {
     } else {
       order_on_host(copy);
     }
-    const BufferState& from = buffers_[copy.from];
-    BufferState& to = buffers_[copy.to];
+    const BufferHistory& from = buffers_[copy.from];
+    BufferHistory& to = buffers_[copy.to];
     const std::vector<TensorId>& source = program_.buffers[copy.from].tensors;
     const std::vector<TensorId>& target = program_.buffers[copy.to].tensors;
     const bool fills_all = from.alive && from.complete && source.size() >= target.size();
     for (const TensorId tensor : copied_tensors(copy)) {
-      if (!fills_all && from.holds(tensor)) to.filled.insert(tensor);
+      if (!fills_all && from.holds(tensor)) to.parts().filled.insert(tensor);
     }
-    if (fills_all || to.filled.size() == target.size()) {
-      to.complete = true;
-      to.filled.clear();
-    }
+    if (fills_all || to.count_filled() == target.size()) to.fill_all();
   }
 
   [[nodiscard]] const std::vector<TensorId>& copied_tensors(const op::HostCopy& copy) const {
@@ -193,7 +152,7 @@ class Checker {
   }
 
   void order_on_reader(const op::HostCopy& copy) {
-    const Access access{order_.enqueue(copy.stream), subject_of(copy.to)};
+    const BufferAccess access{order_.enqueue(copy.stream), subject_of(copy.to)};
     check_read(buffers_[copy.from], access);
     check_write(copy.to, access, "copy");
     touch(buffers_[copy.from], access);
@@ -206,7 +165,7 @@ class Checker {
       for (const TensorId tensor : copied_tensors(copy))
         log_.unwaited({tensor}, written.stream, HazardLog::kHost);
     }
-    for (const Access& access : buffers_[copy.to].accesses) {
+    for (const BufferAccess& access : buffers_[copy.to].accesses) {
       if (!order_.precedes_host(access.moment))
         log_.overwritten_by_host(access.subject, access.moment.stream);
     }
@@ -215,12 +174,12 @@ class Checker {
   void apply(const op::Launch& launch) {
     const Moment moment = order_.enqueue(launch.stream);
     for (const Read& read : reads_of(*body_, launch)) {
-      const Access access{moment, {read.tensor, read.buffer}, read.slices};
+      const BufferAccess access{moment, {read.tensor, read.buffer}, read.slices};
       if (const std::string_view how = how_absent(read, launch.stream); !how.empty()) {
         log_.absent(access.subject, how);
         continue;
       }
-      BufferState& state = buffers_[read.buffer];
+      BufferHistory& state = buffers_[read.buffer];
       if (state.holds(read.tensor)) {
         check_read(state, access);
       } else {
@@ -251,19 +210,19 @@ class Checker {
                                                : "beyond the range of it that was uploaded";
   }
 
-  void check_read(const BufferState& state, const Access& read) {
+  void check_read(const BufferHistory& state, const BufferAccess& read) {
     const StreamId reader = read.moment.stream;
     if (!order_.precedes(state.written, reader)) log_.unwaited(read.subject, state.written.stream, reader);
-    for (const Access& write : state.range_writes) {
+    for (const BufferAccess& write : state.range_writes()) {
       if (!order_.precedes(write.moment, reader) && meet(write, read))
         log_.unwaited(read.subject, write.moment.stream, reader);
     }
   }
 
-  void check_write(BufferId id, const Access& write, std::string_view writer) {
-    const BufferState& state = buffers_[id];
+  void check_write(BufferId id, const BufferAccess& write, std::string_view writer) {
+    const BufferHistory& state = buffers_[id];
     const StreamId stream = write.moment.stream;
-    for (const Access& access : state.accesses) {
+    for (const BufferAccess& access : state.accesses) {
       if (!state.written_in_ranges || meet(access, write)) check_overwrite(access, writer, stream, false);
     }
     // Its memory may be a freed block's, and so may that of the pool that it lies in.
@@ -281,8 +240,8 @@ class Checker {
   static bool is_pooled(const Buffer& buffer) { return buffer.place == Place::Device || buffer.anywhere; }
 
   // An upload or a download keeps its host buffer alive. A kernel on the CPU and the reader do not.
-  void check_host_free(const BufferState& state) {
-    for (const Access& access : state.accesses) {
+  void check_host_free(const BufferHistory& state) {
+    for (const BufferAccess& access : state.accesses) {
       const StreamId user = access.moment.stream;
       if (user != program_.cpu_stream && user != program_.reader_stream) continue;
       if (!order_.precedes_host(access.moment)) log_.freed_by_host(access.subject, user);
@@ -326,14 +285,14 @@ class Checker {
     }
   }
 
-  [[nodiscard]] bool meet(const Access& one, const Access& other) const {
+  [[nodiscard]] bool meet(const BufferAccess& one, const BufferAccess& other) const {
     return overlap(range_of(program_, one.slices), range_of(program_, other.slices));
   }
 
-  void touch(BufferState& state, const Access& access) {
+  void touch(BufferHistory& state, const BufferAccess& access) {
     auto& accesses = state.accesses;
     if (state.written_in_ranges)
-      std::erase_if(accesses, [&](const Access& old) { return order_.precedes_host(old.moment); });
+      std::erase_if(accesses, [&](const BufferAccess& old) { return order_.precedes_host(old.moment); });
     if (accesses.empty()) accesses.reserve(2);  // a copy and a kernel
     for (auto old = accesses.begin(); old != accesses.end(); ++old) {
       if (old->moment.stream != access.moment.stream) continue;
@@ -344,7 +303,7 @@ class Checker {
     accesses.push_back(access);
   }
 
-  void check_overwrite(const Access& access, std::string_view work, StreamId stream, bool freed) {
+  void check_overwrite(const BufferAccess& access, std::string_view work, StreamId stream, bool freed) {
     if (!order_.precedes(access.moment, stream))
       log_.overwritten(access.subject, access.moment.stream, work, stream, freed);
   }
@@ -359,7 +318,7 @@ class Checker {
   HazardLog& log_;
   HappensBefore order_;
   std::pmr::monotonic_buffer_resource lists_;  // of the buffers, which never shrink
-  Table<BufferId, BufferState> buffers_;
+  Table<BufferId, BufferHistory> buffers_;
   Table<StreamId, Pool> pools_;
   std::map<BufferId, Pool> view_pools_;                   // of buffers whose views lie anywhere
   std::map<std::pair<BufferId, Bytes>, BufferId> views_;  // those alive, by arena and offset

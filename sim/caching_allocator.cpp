@@ -29,31 +29,30 @@ Bytes CachingAllocator::segment_for(Bytes bytes) {
   return kSharedLargeSegment;
 }
 
-std::optional<BlockId> CachingAllocator::take_cached(Bytes bytes, StreamId stream) {
-  const BlockId best = pools_[pool_of(bytes, stream)].take_from({round_up(bytes, kBlockGrain)});
-  return best.valid() ? std::optional(cut(best, bytes)) : std::nullopt;
+BlockId CachingAllocator::take_best_fit(Bytes bytes, StreamId stream) {
+  const BlockId best = pools_[pool_of(bytes, stream)].take_from(round_up(bytes, kBlockGrain));
+  return best.valid() ? cut(best, bytes) : best;
 }
 
 BlockId CachingAllocator::take_from_new_segment(Bytes bytes, StreamId stream) {
-  const Block segment{.size = segment_for(bytes), .address = next_address_, .pool = pool_of(bytes, stream)};
-  next_address_ += segment.size;
-  return cut(segments_.emplace_back(create(segment)), bytes);
+  const BlockId segment = create(segment_for(bytes), next_address_, pool_of(bytes, stream));
+  next_address_ += size_of(segment);
+  return cut(segments_.emplace_back(segment), bytes);
 }
 
 void CachingAllocator::give_back(BlockId id) {
-  FreeBlocks& pool = pools_[blocks_[id].pool];
   if (const BlockId after = blocks_[id].after; after.valid() && blocks_[after].free) {
-    pool.take_from(key(after));
+    leave_pool(after);
     absorb_next(id);
   }
   if (const BlockId before = blocks_[id].before; before.valid() && blocks_[before].free) {
-    pool.take_from(key(before));
+    leave_pool(before);
     absorb_next(before);
     id = before;
   }
   Block& block = blocks_[id];
   block.free = true;
-  pool.insert(key(id));
+  pools_[block.pool].insert(block.size, block.address, id);
   if (!block.before.valid() && !block.after.valid() && !std::exchange(block.was_emptied, true))
     emptied_.push_back(id);
 }
@@ -71,7 +70,7 @@ std::vector<Bytes> CachingAllocator::release_free_segments() {
   std::vector<Bytes> sizes;
   const auto kept_end = std::remove_if(first, segments_.end(), [&](BlockId id) {
     if (!is_free_segment(id)) return false;
-    pools_[blocks_[id].pool].take_from(key(id));
+    leave_pool(id);
     sizes.push_back(blocks_[id].size);
     spare_ids_.push_back(id);
     return true;
@@ -94,26 +93,29 @@ Table<BlockId, std::int32_t> CachingAllocator::walk(StateWalk& walk) const {
   return places;
 }
 
-BlockId CachingAllocator::create(const Block& block) {
-  if (spare_ids_.empty()) return blocks_.add(block);
+BlockId CachingAllocator::create(Bytes size, Bytes address, std::int32_t pool) {
+  if (spare_ids_.empty()) spare_ids_.push_back(blocks_.add({}));
   const BlockId id = spare_ids_.back();
   spare_ids_.pop_back();
-  blocks_[id] = block;
+  blocks_[id] = {.size = size, .address = address, .pool = pool, .free = true};
   return id;
 }
 
 // Takes the block, and returns its tail to the pool if that is large enough to be of use there.
 BlockId CachingAllocator::cut(BlockId id, Bytes bytes) {
   blocks_[id].free = false;
-  const Block whole = blocks_[id];
   const Bytes used = round_up(bytes, kBlockGrain);
-  const Bytes rest = whole.size - used;
+  const Bytes rest = blocks_[id].size - used;
   if (is_small(bytes) ? rest < kBlockGrain : is_small(rest)) return id;
-  const BlockId tail = create({rest, whole.address + used, whole.pool, id, whole.after, true});
-  if (whole.after.valid()) blocks_[whole.after].before = tail;
-  blocks_[id].after = tail;
-  blocks_[id].size = used;
-  pools_[whole.pool].insert(key(tail));
+  const Bytes address = blocks_[id].address + used;
+  const BlockId tail = create(rest, address, blocks_[id].pool);
+  Block& head = blocks_[id];
+  blocks_[tail].before = id;
+  blocks_[tail].after = head.after;
+  if (head.after.valid()) blocks_[head.after].before = tail;
+  head.after = tail;
+  head.size = used;
+  pools_[head.pool].insert(rest, address, tail);
   return id;
 }
 

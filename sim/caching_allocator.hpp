@@ -19,7 +19,10 @@ class CachingAllocator {
   // What cudaMalloc is asked for when no cached block can hold `bytes`.
   static Bytes segment_for(Bytes bytes);
 
-  std::optional<BlockId> take_cached(Bytes bytes, StreamId stream);
+  std::optional<BlockId> take_cached(Bytes bytes, StreamId stream) {
+    const BlockId block = take_best_fit(bytes, stream);
+    return block.valid() ? std::optional(block) : std::nullopt;
+  }
   BlockId take_from_new_segment(Bytes bytes, StreamId stream);
   void give_back(BlockId id);
   // Drops each segment that is wholly free, and returns their sizes.
@@ -41,13 +44,12 @@ class CachingAllocator {
     bool was_emptied = false;  // it is in `emptied_`
   };
 
-  [[nodiscard]] FreeBlocks::Entry key(BlockId id) const {
-    return {blocks_[id].size, blocks_[id].address, id};
-  }
+  void leave_pool(BlockId id) { pools_[blocks_[id].pool].take_from(blocks_[id].size, blocks_[id].address); }
   [[nodiscard]] bool is_free_segment(BlockId first) const {
     return blocks_[first].free && !blocks_[first].after.valid();
   }
-  BlockId create(const Block& block);
+  BlockId take_best_fit(Bytes bytes, StreamId stream);
+  BlockId create(Bytes size, Bytes address, std::int32_t pool);
   BlockId cut(BlockId id, Bytes bytes);
   void absorb_next(BlockId id);
 

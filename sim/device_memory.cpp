@@ -25,40 +25,40 @@ DeviceMemory<Device>::DeviceMemory(const Program& program, const Machine& machin
 
 template <class Device>
 bool DeviceMemory<Device>::allocate(BufferId buffer, StreamId stream) {
-  const std::optional<Allocation> allocation = take(program_.buffers[buffer].bytes, stream);
-  if (!allocation) return false;
-  allocated_ += allocation->bytes;
-  live_[buffer] = *allocation;
+  if (!take(program_.buffers[buffer].bytes, stream, live_[buffer])) return false;
+  allocated_ += live_[buffer].bytes;
   return true;
 }
 
 template <class Device>
 bool DeviceMemory<Device>::borrow(Bytes bytes) {
-  const std::optional<Allocation> allocation = take(bytes, kComputeStream);
-  borrowed_ = allocation ? allocation->bytes : Bytes();
-  if (allocation) recycle(*allocation);
-  return allocation.has_value();
+  Allocation allocation;
+  const bool has_room = take(bytes, kComputeStream, allocation);
+  borrowed_ = allocation.bytes;
+  if (has_room) recycle(allocation);
+  return has_room;
 }
 
+// Leaves `allocation` as it is where there is no room.
 template <class Device>
-auto DeviceMemory<Device>::take(Bytes bytes, StreamId stream) -> std::optional<Allocation> {
+bool DeviceMemory<Device>::take(Bytes bytes, StreamId stream, Allocation& allocation) {
   if (!deferred_.empty()) recycle_finished();
-  Allocation allocation{.stream = stream, .bytes = bytes};
-  if (!machine_.caching_allocators || allocation.bytes == Bytes(0)) {
-    if (!make_room(allocation.bytes)) return std::nullopt;
-  } else if (const auto cached = cache_.take_cached(allocation.bytes, stream)) {
-    allocation.block = *cached;
+  BlockId block;
+  if (!machine_.caching_allocators || bytes == Bytes(0)) {
+    if (!make_room(bytes)) return false;
+  } else if (const auto cached = cache_.take_cached(bytes, stream)) {
+    block = *cached;
   } else {
-    const Bytes segment = CachingAllocator::segment_for(allocation.bytes);
-    if (!make_room(segment)) return std::nullopt;
-    allocation.block = cache_.take_from_new_segment(allocation.bytes, stream);
+    const Bytes segment = CachingAllocator::segment_for(bytes);
+    if (!make_room(segment)) return false;
+    block = cache_.take_from_new_segment(bytes, stream);
     host_.work("cudaMalloc",
                machine_.device_malloc_cost.value + seconds_at(machine_.device_malloc_rate, segment.real()),
                segment);
   }
-  if (allocation.block.valid()) allocation.bytes = cache_.size_of(allocation.block);
+  allocation = {block, stream, block.valid() ? cache_.size_of(block) : bytes};
   peak_allocated_ = std::max(peak_allocated_, allocated_ + allocation.bytes);
-  return allocation;
+  return true;
 }
 
 template <class Device>

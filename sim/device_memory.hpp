@@ -2,7 +2,6 @@
 
 #include <deque>
 #include <map>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -50,7 +49,7 @@ class DeviceMemory {
     Mark mark;
   };
 
-  std::optional<Allocation> take(Bytes bytes, StreamId stream);
+  [[nodiscard]] bool take(Bytes bytes, StreamId stream, Allocation& allocation);
   template <class Visit>
   void for_each_user(BufferId buffer, const Visit& visit) const;
   bool make_room(Bytes bytes);

@@ -34,6 +34,22 @@ constexpr std::int64_t kSettingsOfFineDial = 2'048;
 constexpr std::int64_t kFirstStepsOfFineDial = 64;  // from end to end
 constexpr double kLeastGainOnFineDial = 0.001;      // of a run's time
 
+// Many options make no difference to a given model.
+bool have_same_operations(const Program& one, const Program& other) {
+  const auto same_memory = [](const Buffer& a, const Buffer& b) {
+    return std::tie(a.place, a.bytes, a.tensors, a.inside) == std::tie(b.place, b.bytes, b.tensors, b.inside);
+  };
+  const auto same_passes = [](const std::vector<Repeat>& a, const std::vector<Repeat>& b) {
+    return std::ranges::equal(a, b,
+                              [](Repeat x, Repeat y) { return x.body == y.body && x.times == y.times; });
+  };
+  // A program's own kernels are not compared, so it never counts as a repeat.
+  return one.kernels.empty() && other.kernels.empty() && one.setup == other.setup &&
+         one.bodies == other.bodies && one.mapped == other.mapped && one.slices == other.slices &&
+         std::ranges::equal(one.stages, other.stages, same_passes) &&
+         std::ranges::equal(one.buffers, other.buffers, same_memory);
+}
+
 enum class Safety : std::uint8_t { Assumed, Checked };
 
 class Tuner {
@@ -278,12 +294,12 @@ class Tuner {
     if (!is_runnable && has_safe_best() && best_->is_runnable) return {};
     --trials_left_;
     std::optional<Program> program = program_of(parsed.spelling);
-    std::optional<Timing> timing = program ? run_engine_within(workload_, *program, machine_) : std::nullopt;
+    if (!program) return {};
+    if (best_ && have_same_operations(*program, best_->program) && is_runnable == best_->is_runnable)
+      return trial_of(best_->timing);
+    std::optional<Timing> timing = run_engine_within(workload_, *program, machine_);
     if (!timing) return {};
-    const Trial trial{.live = timing->stage_peak_allocated[workload_.repeated_stage],
-                      .total = timing->total,
-                      .is_crowded = machine_.caching_allocators && machine_.device_memory &&
-                                    timing->peak_device + kStepBack > *machine_.device_memory};
+    const Trial trial = trial_of(*timing);
     Best found{std::move(*program), std::move(*timing), is_runnable, true, dial, index};
     const bool may_win = fits(found.timing, machine_) && is_better(found);
     if ((may_win || use == Use::Steering) && !leaves_margin(found)) return {};
@@ -291,6 +307,13 @@ class Tuner {
     found.is_safe = safety_ == Safety::Assumed || find_hazards(workload_, found.program).empty();
     if (is_better(found)) best_ = std::move(found);
     return trial;
+  }
+
+  [[nodiscard]] Trial trial_of(const Timing& timing) const {
+    return {.live = timing.stage_peak_allocated[workload_.repeated_stage],
+            .total = timing.total,
+            .is_crowded = machine_.caching_allocators && machine_.device_memory &&
+                          timing.peak_device + kStepBack > *machine_.device_memory};
   }
 
   // An allocator with less room caches other blocks, so a run whose peak is too high may still fit.

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <map>
-#include <optional>
+#include <memory>
+#include <memory_resource>
 #include <unordered_set>
+#include <utility>
 
 #include "offsim/core/error.hpp"
 #include "offsim/schedules/module_tree.hpp"
@@ -17,15 +19,19 @@ constexpr int kDeepestBlockModules = 300;  // well before Python's recursion lim
 struct Trace {
   ModuleId first;
   ModuleId last;
-  std::map<ModuleId, ModuleId> successors;  // of every module entered; the last one seen wins
+  std::vector<ModuleId> entered;
 };
 
 struct Hook {
-  std::shared_ptr<Group> group;
+  std::shared_ptr<Group> group;  // none: the module has no hook
   Group* next = nullptr;
-  ModuleId traced_by;          // the root whose tracker hook is on this module
-  std::optional<Trace> trace;  // on a root that has not returned yet
+  ModuleId traced_by;            // the root whose tracker hook is on this module
+  bool was_entered = false;      // in that root's trace
+  ModuleId successor;            // there; the last one seen wins
+  std::unique_ptr<Trace> trace;  // on a root that has not returned yet
 };
+
+using IsModule = Table<ModuleId, bool>;
 
 class GroupOffloading {
  public:
@@ -34,7 +40,8 @@ class GroupOffloading {
                  Config(target.builder.workload(), target.component, target.options)},
         config_(context_.config),
         workload_(target.builder.workload()),
-        component_(workload_.components[target.component]) {
+        component_(workload_.components[target.component]),
+        hooks_(workload_.modules.size()) {
     // Each call of apply_group_offloading makes its own stream, and so its own memory pool.
     const std::string name = workload_.components.size() == 1 ? "copy" : component_.name + " copy";
     if (config_.use_stream) stream_ = target.builder.stream(name);
@@ -43,11 +50,10 @@ class GroupOffloading {
   void set_up() { config_.leaf_level ? group_leaves(component_.root) : group_blocks(component_.root, 0); }
 
   void before_forward(ModuleId module) {
-    const auto found = hooks_.find(module);
-    if (found == hooks_.end()) return;
-    Hook& hook = found->second;
+    Hook& hook = hooks_[module];
+    if (!hook.group) return;
     context_.builder.work({.hooks = 1 + (hook.traced_by.valid() ? 1 : 0) + (hook.trace ? 1 : 0)});
-    if (hook.traced_by.valid()) extend_trace(hooks_.at(hook.traced_by), module);
+    if (hook.traced_by.valid()) extend_trace(hooks_[hook.traced_by], module);
 
     Group& group = *hook.group;
     if (group.onload_leader != module) return;
@@ -65,21 +71,21 @@ class GroupOffloading {
   }
 
   void after_forward(ModuleId module) {
-    const auto found = hooks_.find(module);
-    if (found == hooks_.end()) return;
-    Hook& hook = found->second;
+    Hook& hook = hooks_[module];
+    if (!hook.group) return;
     if (hook.group->offload_leader == module) hook.group->unload();
     if (hook.trace) fix_chain(hook);
   }
 
   void describe(State& state) const {
-    for (const auto& [module, hook] : hooks_) {
+    for (const ModuleId module : hooks_.ids()) {
+      const Hook& hook = hooks_[module];
+      if (!hook.group) continue;
       if (hook.group->onload_leader == module) hook.group->describe(state);
-      state.insert(state.end(), {hook.next != nullptr ? hook.next->onload_leader.index : -1,
-                                 hook.traced_by.index, hook.trace.has_value()});
-      if (!hook.trace) continue;
-      state.insert(state.end(), {hook.trace->first.index, hook.trace->last.index});
-      for (const auto& [from, to] : hook.trace->successors) state.insert(state.end(), {from.index, to.index});
+      state.insert(state.end(),
+                   {hook.next != nullptr ? hook.next->onload_leader.index : -1, hook.traced_by.index,
+                    hook.was_entered, hook.successor.index, hook.trace != nullptr});
+      if (hook.trace) state.insert(state.end(), {hook.trace->first.index, hook.trace->last.index});
     }
   }
 
@@ -91,23 +97,23 @@ class GroupOffloading {
     }
     std::vector<std::pair<std::vector<ModuleId>, std::shared_ptr<Group>>> runs;
     std::vector<ModuleId> unmatched;
-    std::set<ModuleId> grouped;
+    IsModule grouped(hooks_.size(), false);
     for (const ModuleId child : distinct_children(workload_.modules[root])) {
       const Module& module = workload_.modules[child];
       if (config_.block_modules.contains(short_name(module))) {
         group_blocks(child, depth + 1);
-        grouped.insert(child);
+        grouped[child] = true;
       } else if (is_container(module)) {
         for (const std::vector<ModuleId>& run : cut_into_runs(module.children)) {
           runs.emplace_back(run, streamed_group(run, {}, run.front(), run.back()));
         }
         // The library knows members as list.0, list.1, ..., and so misses those with names.
         for (const ModuleId member : module.children) {
-          if (!has_own_name(member, module)) grouped.insert(member);
+          if (!has_own_name(member, module)) grouped[member] = true;
         }
       } else {
         unmatched.push_back(child);
-        if (!config_.release.has_block_modules) grouped.insert(child);
+        if (!config_.release.has_block_modules) grouped[child] = true;
       }
     }
     for (const auto& [members, group] : runs) {
@@ -122,13 +128,13 @@ class GroupOffloading {
   }
 
   void group_leaves(ModuleId root) {
-    std::set<ModuleId> leaves;
+    IsModule leaves(hooks_.size(), false);
     for (const ModuleId module : parents_first(workload_, root)) {
       if (!is_leaf(workload_.modules[module].kind)) continue;
       attach(module, streamed_group({module}, {}, module, module));
-      leaves.insert(module);
+      leaves[module] = true;
     }
-    if (leaves.contains(root) && !config_.release.allows_leaf_root) {
+    if (leaves[root] && !config_.release.allows_leaf_root) {
       throw RejectedOptions("diffusers 0.34.0 fails at leaf_level on " + component_.name +
                             ", which is itself a layer; use a later version");
     }
@@ -163,12 +169,13 @@ class GroupOffloading {
   }
 
   // Parameters and then buffers, with their owners. A tied tensor goes by its first name alone.
-  [[nodiscard]] std::vector<std::pair<ModuleId, Variable>> ungrouped_tensors(
-      ModuleId root, const std::set<ModuleId>& grouped) const {
+  [[nodiscard]] std::vector<std::pair<ModuleId, Variable>> ungrouped_tensors(ModuleId root,
+                                                                             const IsModule& grouped) const {
     std::vector<std::pair<ModuleId, Variable>> found;
-    std::unordered_set<const TensorObject*> seen;
+    std::pmr::monotonic_buffer_resource memory;
+    std::pmr::unordered_set<const TensorObject*> seen(&memory);
     walk_modules(workload_, root, [&](ModuleId module) {
-      if (module != root && grouped.contains(module)) {
+      if (module != root && grouped[module]) {
         for (const ModuleId inner : parents_first(workload_, module)) {
           for (const Variable& variable : context_.weights.own(inner)) seen.insert(variable.get());
         }
@@ -198,15 +205,16 @@ class GroupOffloading {
 
   // A module keeps the first group that it is given.
   void attach(ModuleId module, const std::shared_ptr<Group>& group) {
-    if (hooks_.emplace(module, Hook{group}).second && group->offload_leader == module) group->unload();
+    if (hooks_[module].group) return;
+    hooks_[module].group = group;
+    if (group->offload_leader == module) group->unload();
   }
 
   void start_trace(ModuleId root) {
     for (const ModuleId module : parents_first(workload_, root)) {
-      const auto found = hooks_.find(module);
-      if (found == hooks_.end()) continue;
-      Hook& hook = found->second;
-      if (module == root ? hook.trace.has_value() : hook.traced_by.valid()) {
+      Hook& hook = hooks_[module];
+      if (!hook.group) continue;
+      if (module == root ? hook.trace != nullptr : hook.traced_by.valid()) {
         throw RejectedOptions("diffusers raises on " + component_.name +
                               " with block_modules and use_stream: " + workload_.modules[module].name +
                               " would be traced twice; use leaf_level, or leave out use_stream");
@@ -215,29 +223,31 @@ class GroupOffloading {
       hook.traced_by = root;
       hook.group->non_blocking = false;
     }
-    hooks_.at(root).trace.emplace();
+    hooks_[root].trace = std::make_unique<Trace>();
   }
 
-  static void extend_trace(Hook& root, ModuleId module) {
+  void extend_trace(Hook& root, ModuleId module) {
     if (!root.trace) return;
     Trace& trace = *root.trace;
     if (trace.last.valid()) {
-      trace.successors[trace.last] = module;
+      hooks_[trace.last].successor = module;
     } else {
       trace.first = module;
     }
-    trace.successors.emplace(module, ModuleId());
+    if (!std::exchange(hooks_[module].was_entered, true)) trace.entered.push_back(module);
     trace.last = module;
   }
 
   void fix_chain(Hook& root) {
-    if (root.trace->first.valid()) root.next = hooks_.at(root.trace->first).group.get();
-    for (const auto& [module, successor] : root.trace->successors) {
-      Hook& hook = hooks_.at(module);
+    if (root.trace->first.valid()) root.next = hooks_[root.trace->first].group.get();
+    for (const ModuleId module : root.trace->entered) {
+      Hook& hook = hooks_[module];
+      const ModuleId successor = std::exchange(hook.successor, {});
+      hook.was_entered = false;
       hook.traced_by = ModuleId();
       hook.group->non_blocking = true;
       hook.group->prefetched = true;
-      if (successor.valid()) hook.next = hooks_.at(successor).group.get();
+      if (successor.valid()) hook.next = hooks_[successor].group.get();
     }
     root.trace.reset();
   }
@@ -247,7 +257,7 @@ class GroupOffloading {
   const Workload& workload_;
   const Component& component_;
   StreamId stream_;
-  std::map<ModuleId, Hook> hooks_;
+  Table<ModuleId, Hook> hooks_;
 };
 
 Hooks hooks(const Target& target) {

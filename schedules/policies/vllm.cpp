@@ -204,11 +204,12 @@ Dial dial(const Division& division, std::size_t step, Dial::Worth worth) {
       if (offloaded > step) by_count.try_emplace(offloaded, group, in_group);
     }
   }
+  const Bytes all = all_bytes(division);
+  const Bytes in_flight = largest_unit(division) * static_cast<std::int64_t>(step);
   std::vector<Setting> settings;
   for (const auto& entry : by_count) {
     const auto [group, in_group] = entry.second;
-    Bytes held =
-        all_bytes(division) + largest_unit(division) * static_cast<std::int64_t>(group > 0 ? step : 0);
+    Bytes held = group > 0 ? all + in_flight : all;
     for (std::size_t layer = 0; layer < layers; ++layer) {
       if (is_offloaded(layer, group, in_group)) held -= division.units[layer].bytes;
     }

@@ -81,6 +81,47 @@ TEST_CASE("tuning keeps to the modes that the runtime has for the model") {
   CHECK_THAT(tune(flux, preset("rtx-4080"), find_policy("comfyui"))->schedule, !Says("disable_dynamic_vram"));
 }
 
+TEST_CASE("where the fastest setting races, tuning finds the fastest that does not") {
+  Workload workload =
+      parse_layer_table("name,bytes,compute_ms\nembed,0,0\nb.0,10MB,1\nb.1,10MB,1\nb.2,10MB,1\n", "t.csv");
+  set_steps(workload, 4);
+  // That release does not wait for the last group. Its copies overlap kernels, which accelerate's do not.
+  static constexpr const char* kRacing = "diffusers:offload_type=block_level,use_stream=true,version=0.34.0";
+  Policy policy = find_policy("accelerate-sequential");
+  policy.dials = [](const Workload&, const Machine&) {
+    return std::vector<Dial>{{0, [](std::int64_t) { return Setting{kRacing}; }}};
+  };
+  const Prediction racing = simulate(workload, lower(workload, kRacing), preset("ideal"));
+  const Prediction tuned = tune(workload, preset("ideal"), policy).value();
+  REQUIRE_FALSE(racing.hazards.empty());
+  CHECK(tuned.schedule == "accelerate-sequential");
+  CHECK(racing.timing.total < tuned.timing.total);
+}
+
+TEST_CASE("a dial with a setting for each of thousands of rows is tuned to within 0.1% of its best") {
+  // Each copy takes 1 ms, and hides all the kernels. Beside three blocks in flight, 1,234 can stay.
+  std::string table = "name,bytes,compute_ms\n";
+  for (int block = 0; block < 3000; ++block) table += fmt::format("b.{},1MB,0.0001\n", block);
+  Workload workload = parse_layer_table(table, "t.csv");
+  set_steps(workload, 2);
+  Machine machine = preset("ideal");
+  set_link(machine, "1GB/s");
+  machine.device_memory = Bytes(1'237'000'000);
+  // An estimate that is far too low leaves the search to find them.
+  Policy policy = find_policy("prefetch");
+  policy.options.clear();
+  policy.dials = [](const Workload&, const Machine&) {
+    const auto at = [](std::int64_t index) {
+      return Setting{fmt::format("prefetch:depth=2,resident={}", index),
+                     Bytes(index * 1'000'000 + 900'000'000)};
+    };
+    return std::vector<Dial>{{3000, at}};
+  };
+  const Prediction tuned = tune(workload, machine, policy).value();
+  CHECK(tuned.fits);
+  CHECK(to_seconds(tuned.timing.total) <= 1.001 * 2 * (3000 - 1234) * 1e-3);
+}
+
 TEST_CASE("a neighbour differs in one option, in each part that shares its value") {
   std::vector<std::string> near;
   for (const auto& own :
