@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <limits>
 
 #include "offsim/core/error.hpp"
 #include "offsim/sim/plan/placed/demand.hpp"
@@ -19,23 +20,54 @@ constexpr std::int64_t kMostRoutedTokens = 1024;
 
 // What the routers choose of the fused experts in some passes.
 struct RoutedReads {
-  std::vector<double> distinct;                       // of each layer, in the mean pass
-  std::vector<std::map<std::int64_t, double>> reads;  // of each layer: Demand::reads, in experts a pass
+  std::vector<double> distinct;                 // of each layer, in the mean pass
+  std::vector<std::map<double, double>> reads;  // of each layer: Demand::reads, in experts a pass
 };
 
-RoutedReads follow_routers(const Workload& workload, const std::vector<TokenSpan>& passes) {
+// Of one expert, the passes that read it. With foresight it is held only until a read that is sure to come.
+void add_foreseen_reads(const std::vector<std::int64_t>& passes, double share,
+                        std::map<double, double>& reads) {
+  std::int64_t latest = -1;
+  for (const std::int64_t pass : passes)
+    reads[static_cast<double>(pass - std::exchange(latest, pass))] += share;
+}
+
+// Without, it is held in vain too: after a pass that read it, or after the others, it is worth its chance
+// there.
+void add_unforeseen_reads(const std::vector<std::int64_t>& passes, std::int64_t count, double share,
+                          std::map<double, double>& reads) {
+  if (passes.empty()) return;
+  double repeats = 0;
+  for (std::size_t at = 1; at < passes.size(); ++at) repeats += passes[at] == passes[at - 1] + 1 ? 1 : 0;
+  const auto after_read = static_cast<double>(std::ssize(passes) - (passes.back() + 1 == count ? 1 : 0));
+  const double others = static_cast<double>(passes.size()) - repeats;
+  if (repeats > 0) reads[after_read / repeats] += share * repeats;
+  reads[(static_cast<double>(count) - after_read) / others] += share * others;
+}
+
+enum class Foresight : std::uint8_t { Full, None };
+
+RoutedReads follow_routers(const Workload& workload, const std::vector<TokenSpan>& passes,
+                           Foresight foresight = Foresight::Full) {
   RoutedReads routed;
   const double share = 1 / static_cast<double>(passes.size());
   for (std::size_t layer = 0; workload.mixture && layer < workload.mixture->layers.size(); ++layer) {
     auto& reads = routed.reads.emplace_back();
     routed.distinct.push_back(workload.mixture->layers[layer].top_k);
     if (workload.mixture->layers[layer].fused.empty()) continue;
-    std::vector<std::int64_t> latest(workload.mixture->layers[layer].experts, -1);
+    std::vector<std::vector<std::int64_t>> readers(workload.mixture->layers[layer].experts);
     std::int64_t count = 0;
     for (std::int64_t pass = 0; pass < std::ssize(passes); ++pass) {
       for (const ExpertLoad& load : chosen_experts(workload, layer, passes[pass])) {
-        reads[pass - std::exchange(latest[load.expert], pass)] += share;
+        readers[load.expert].push_back(pass);
         ++count;
+      }
+    }
+    for (const std::vector<std::int64_t>& of_expert : readers) {
+      if (foresight == Foresight::Full) {
+        add_foreseen_reads(of_expert, share, reads);
+      } else {
+        add_unforeseen_reads(of_expert, std::ssize(passes), share, reads);
       }
     }
     routed.distinct.back() = static_cast<double>(count) / static_cast<double>(passes.size());
@@ -98,6 +130,8 @@ class DemandBuilder {
     double gpu_reading = 0;
     double cpu_reading = 0;
     double bytes = 0;
+    double cpu_latency = 0;
+    double cpu_per_byte = std::numeric_limits<double>::infinity();  // in the kernel that it reads fastest
     std::int32_t fused = 0;  // how many experts its kernels are made for
   };
 
@@ -127,7 +161,7 @@ class DemandBuilder {
       const bool is_routed = kernel.experts > 0 && reads_.layer_of(tensor);
       if (is_routed || bytes == 0 || latest_[tensor] >= now || workload_.tensors[tensor].shares.valid())
         continue;
-      demand_.reads[now - latest_[tensor]] += bytes;
+      demand_.reads[static_cast<double>(now - latest_[tensor])] += bytes;
       demand_.reads[1] += bytes * (times() - 1);
       latest_[tensor] = now + run_.count - 1;
     }
@@ -146,10 +180,9 @@ class DemandBuilder {
           launch.cache == kNoCache ? CacheKind::None : workload_.decoder->layers[launch.cache].cache.kind;
       share = kind == CacheKind::Full || kind == CacheKind::Latent ? share / 2 : 0;
     }
-    const double cpu = cpu_kernel_time(kernel, machine_).real();
-    const double least = std::min(kernel_time(kernel, machine_).real(), cpu);
-    demand_.compute += share * least;
-    if (bytes > 0) demand_.offers.push_back({(cpu - least) / bytes, share * bytes});
+    add_work(demand_,
+             {{0, kernel_time(kernel, machine_).real()}, {bytes, cpu_kernel_time(kernel, machine_).real()}},
+             share, machine_);
   }
 
   // A kernel is made for the usual number of experts, and its tokens may have chosen fewer.
@@ -165,23 +198,47 @@ class DemandBuilder {
     }
     work.bytes += bytes;
     work.gpu += kernel_time(kernel, machine_).real();
-    work.cpu += cpu_kernel_time(kernel, machine_).real();
+    const double cpu = cpu_kernel_time(kernel, machine_).real();
+    const double latency = from_seconds(machine_.cpu_kernel_latency.value).real();
+    work.cpu += cpu;
+    work.cpu_latency += latency;
+    if (bytes > 0) work.cpu_per_byte = std::min(work.cpu_per_byte, (cpu - latency) / kernel.bytes.real());
     kernel.flops = 0;
     work.gpu_reading += kernel_time(kernel, machine_).real();
     work.cpu_reading += cpu_kernel_time(kernel, machine_).real();
   }
 
-  // Both processors work on a layer's experts at once. The CPU may take those that few tokens chose.
-  void close_experts(std::size_t layer) {
-    const ExpertWork& work = layers_[layer];
+  // All tokens chose the same experts, so each costs the same. The CPU takes whole ones, and its input and
+  // its result must cross the link.
+  [[nodiscard]] std::vector<WorkSplit> splits_of_equal_experts(const ExpertWork& work) const {
+    const double handovers = 2e9 * machine_.copy_latency.value;
+    std::vector<WorkSplit> ways{{0, work.gpu}};
+    for (std::int32_t on_cpu = 1; on_cpu <= work.fused; ++on_cpu) {
+      const double share = static_cast<double>(on_cpu) / work.fused;
+      const double cpu = handovers + work.cpu_latency + share * work.bytes * work.cpu_per_byte;
+      ways.push_back({share * work.bytes, std::max((1 - share) * work.gpu, cpu)});
+    }
+    return ways;
+  }
+
+  // The CPU may take those that few tokens chose.
+  static std::vector<WorkSplit> splits_of_unequal_experts(const ExpertWork& work) {
     const auto gpu_share = [](double gpu, double cpu) { return cpu > 0 ? cpu / (gpu + cpu) : 0; };
     const double least =
         work.gpu * std::min(gpu_share(work.gpu, work.cpu), gpu_share(work.gpu_reading, work.cpu_reading));
-    demand_.compute += times() * least;
+    if (work.cpu_reading <= least) return {{work.bytes, least}};
+    return {{work.bytes * least / work.cpu_reading, least}, {work.bytes, work.cpu_reading}};
+  }
+
+  // Both processors work on a layer's experts at once.
+  void close_experts(std::size_t layer) {
+    const ExpertWork& work = layers_[layer];
+    const bool are_equal = work.bytes > 0 && !workload_.mixture->layers[layer].fused.empty() &&
+                           work.fused == workload_.mixture->layers[layer].top_k &&
+                           routed_.distinct[layer] == work.fused;
+    add_work(demand_, are_equal ? splits_of_equal_experts(work) : splits_of_unequal_experts(work), times(),
+             machine_);
     if (work.bytes == 0) return;
-    const double beside = work.cpu_reading > least ? least / work.cpu_reading : 1;
-    demand_.offers.push_back({0, times() * work.bytes * beside});
-    demand_.offers.push_back({work.cpu_reading / work.bytes, times() * work.bytes * (1 - beside)});
     if (work.fused == 0) return;
     const double each = expert_bytes(workload_, workload_.mixture->layers[layer], 0).real() *
                         std::min(1.0, work.fused / routed_.distinct[layer]);
@@ -243,37 +300,48 @@ Nanoseconds least_first_token(const Workload& workload, const Machine& machine) 
   return ggml ? std::min(own, ggml->step) : own;
 }
 
-}  // namespace
-}  // namespace planning
-
-StepBound bound_on_any_processor(const Workload& workload, const Machine& machine, std::size_t stage,
-                                 std::size_t first, std::size_t count) {
+StepBound least_of_passes(const Workload& workload, const Machine& machine, std::size_t stage,
+                          std::size_t first, std::size_t count, Foresight foresight) {
   std::vector<TokenSpan> spans;
-  for (std::size_t pass = first; pass < first + count && std::ssize(spans) < planning::kMostRoutedTokens;
-       ++pass)
+  for (std::size_t pass = first; pass < first + count && std::ssize(spans) < kMostRoutedTokens; ++pass)
     spans.push_back(tokens_of(workload, stage, pass));
-  const planning::RoutedReads routed = planning::follow_routers(workload, spans);
+  const RoutedReads routed = follow_routers(workload, spans, foresight);
 
   // Equal passes stand for their mean context, as in the lowering.
   const std::vector<PassId>& passes = workload.stages[stage].passes;
-  std::vector<planning::PassRun> runs;
+  std::vector<PassRun> runs;
   std::vector<GgmlBatch> batches;
-  planning::DemandBuilder builder(workload, machine, routed);
+  DemandBuilder builder(workload, machine, routed);
   for (std::size_t begin = 0, end = 0; begin < first + count; begin = end) {
     while (end < passes.size() && passes[end] == passes[begin]) ++end;
     if (end <= first) continue;
     const std::int64_t context =
         (tokens_of(workload, stage, begin).end() + tokens_of(workload, stage, end - 1).end()) / 2;
-    const planning::PassRun run{
-        &workload.passes[passes[begin]],
-        static_cast<std::int64_t>(std::min(end, first + count) - std::max(begin, first)), context - 1};
+    const PassRun run{&workload.passes[passes[begin]],
+                      static_cast<std::int64_t>(std::min(end, first + count) - std::max(begin, first)),
+                      context - 1};
     builder.add(run, workload.kernels);
     runs.push_back(run);
     batches.push_back({1, context});
   }
-  const StepBound own = planning::least_pass(builder.take(), machine);
+  const StepBound own = least_pass(builder.take(), machine);
   if (!workload.decoder || workload.decoder->has_ggml_passes) return own;
-  return planning::lesser_bound(own, planning::least_with_ggml(workload, machine, routed, runs, batches));
+  return lesser_bound(own, least_with_ggml(workload, machine, routed, runs, batches));
+}
+
+}  // namespace
+}  // namespace planning
+
+StepBound bound_on_any_processor(const Workload& workload, const Machine& machine, std::size_t stage,
+                                 std::size_t first, std::size_t count) {
+  return planning::least_of_passes(workload, machine, stage, first, count, planning::Foresight::Full);
+}
+
+Nanoseconds step_without_foresight(const Workload& workload, const Machine& machine) {
+  const std::size_t stage = workload.repeated_stage;
+  return planning::least_of_passes(workload, machine, stage, 0, workload.stages[stage].passes.size(),
+                                   planning::Foresight::None)
+      .step;
 }
 
 GenerationBound generation_bound(const Workload& workload, const Machine& machine) {

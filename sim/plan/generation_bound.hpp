@@ -19,4 +19,8 @@ GenerationBound generation_bound(const Workload& workload, const Machine& machin
 StepBound bound_on_any_processor(const Workload& workload, const Machine& machine, std::size_t stage,
                                  std::size_t first, std::size_t count);
 
+// The least mean step of a decoding for a schedule that knows only how often this run chooses each fused
+// expert, and what the last token chose. It is an estimate and no bound, since such a schedule can be lucky.
+Nanoseconds step_without_foresight(const Workload& workload, const Machine& machine);
+
 }  // namespace offsim

@@ -15,8 +15,8 @@ double least_missed(const Demand& demand, double size) {
   double room = size * demand.passes;
   double missed = 0;
   for (const auto& [passes, bytes] : demand.reads) {
-    const double kept = std::min(bytes, room / static_cast<double>(passes));
-    room = std::max(room - kept * static_cast<double>(passes), 0.0);
+    const double kept = std::min(bytes, room / passes);
+    room = std::max(room - kept * passes, 0.0);
     missed += bytes - kept;
   }
   return missed;
@@ -49,7 +49,43 @@ double least_with_cpu(const Demand& demand, double missed, double link_time) {
   return fails;
 }
 
+// Bytes a nanosecond that the RAM has to spare while the link runs at its full rate.
+double spare_ram_rate(const Machine& machine) {
+  if (machine.ram_rate.value == 0) return std::numeric_limits<double>::infinity();
+  const double link = std::max(machine.pinned_upload_rate.value, machine.pageable_upload_rate.value);
+  return std::max(machine.ram_rate.value - link, 0.0) / 1e9;
+}
+
+// Each way at its own pace, which may slow the link, and slowed itself so that it does not.
+std::vector<WorkSplit> beside_full_link(const std::vector<WorkSplit>& ways, double spare) {
+  std::vector<WorkSplit> gains;
+  for (const WorkSplit& way : ways) {
+    if (std::isinf(spare) || way.on_cpu <= spare * way.time) {
+      gains.push_back(way);
+      continue;
+    }
+    gains.push_back({spare * way.time, way.time});
+    if (spare > 0) gains.push_back({way.on_cpu, way.on_cpu / spare});
+  }
+  return gains;
+}
+
 }  // namespace
+
+// The offers are the edges of the ways' lower convex hull.
+void add_work(Demand& demand, const std::vector<WorkSplit>& ways, double times, const Machine& machine) {
+  std::vector<WorkSplit> left = beside_full_link(ways, spare_ram_rate(machine));
+  WorkSplit at{0, std::ranges::min(left, {}, &WorkSplit::time).time};
+  demand.compute += times * at.time;
+  const auto cost = [&](const WorkSplit& way) { return (way.time - at.time) / (way.on_cpu - at.on_cpu); };
+  while (true) {
+    std::erase_if(left, [&](const WorkSplit& way) { return way.on_cpu <= at.on_cpu; });
+    if (left.empty()) return;
+    const WorkSplit next = std::ranges::min(left, {}, cost);
+    demand.offers.push_back({cost(next), times * (next.on_cpu - at.on_cpu)});
+    at = next;
+  }
+}
 
 StepBound least_pass(Demand demand, const Machine& machine) {
   std::ranges::sort(demand.offers, {}, &Demand::CpuOffer::cost);
