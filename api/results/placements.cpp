@@ -76,6 +76,15 @@ Json placement_fields(const Workload& workload, const PlacedPlan& plan) {
          {"cache",
           layer.cache ? Json(plan.host_caches.contains(*layer.cache) ? "cpu" : "resident") : Json()}});
   }
+  const auto bytes_in = [&](Place home) {
+    Bytes sum;
+    for (const TensorId tensor : workload.tensors.ids()) {
+      const bool stays = plan.prefill.placings[tensor] == Placing::Resident &&
+                         plan.decode.placings[tensor] == Placing::Resident;
+      if (!stays && plan.home_of(tensor) == home) sum += workload.tensors[tensor].bytes;
+    }
+    return sum.count();
+  };
   const bool has_pool = plan.has(Placing::Cached);
   return {{"micro_batch", plan.micro_batch ? Json(*plan.micro_batch) : Json()},
           {"prefill_buffer_bytes", plan.prefill.buffer.count()},
@@ -84,6 +93,8 @@ Json placement_fields(const Workload& workload, const PlacedPlan& plan) {
           {"eviction", has_pool ? Json(name_of(plan.eviction)) : Json()},
           {"cpu_share", has_pool ? Json(plan.cpu_share) : Json()},
           {"pinned", plan.pinned},
+          {"pageable_bytes", bytes_in(Place::Pageable)},
+          {"disk_bytes", bytes_in(Place::Disk)},
           {"layers", std::move(layers)}};
 }
 

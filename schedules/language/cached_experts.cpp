@@ -40,6 +40,7 @@ Buffers buffers_for(const Placement& placement, const Workload& workload, const 
                     const ExpertCache& cache) {
   const std::vector<ExpertLayer>& layers = workload.mixture->layers;
   const bool sends_all_to_cpu = settings.split == CpuSplit::Share && settings.cpu_share >= 1 &&
+                                settings.eviction != Eviction::Counted &&
                                 (cache.bytes() == Bytes(0) || !cache.held().empty());
   Buffers buffers;
   for (std::int32_t layer = 0; layer < std::ssize(layers); ++layer) {

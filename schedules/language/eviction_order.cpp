@@ -16,6 +16,10 @@ namespace {
 constexpr double kHalfLifeTokens = 128;
 constexpr int kScoreClasses = 8;
 
+// Assumed, in tokens: what the choices of other runs weigh, and the most that a run's own past does.
+constexpr double kWeightOfOtherRuns = 16;
+constexpr double kLongestSample = 512;
+
 // A list in the order of use for each class of score. With one class, that is LRU.
 class RecencyLists : public EvictionOrder {
  public:
@@ -79,7 +83,9 @@ class WorthRanking : public EvictionOrder {
 }  // namespace
 
 UseHistory::UseHistory(const Workload& workload, Eviction eviction)
-    : eviction_(eviction), clocks_(workload.mixture->layers.size()) {
+    : eviction_(eviction),
+      clocks_(workload.mixture->layers.size()),
+      samples_(clocks_.size(), {kWeightOfOtherRuns, kWeightOfOtherRuns}) {
   const double unused = eviction == Eviction::HalvingScore ? -std::numeric_limits<double>::infinity() : 0;
   for (const ExpertLayer& layer : workload.mixture->layers) {
     const Uses none{.layer = static_cast<std::int32_t>(first_of_layer_.size()), .worth = unused};
@@ -104,7 +110,9 @@ void UseHistory::foresee(const Workload& workload) {
   for (Uses& uses : uses_) std::ranges::reverse(uses.passes_to_come);
 }
 
-void UseHistory::begin_call(std::int32_t layer, std::int64_t position, std::span<const ExpertLoad> loads) {
+void UseHistory::begin_call(std::int32_t layer, std::int64_t position, std::span<const ExpertLoad> loads,
+                            std::int64_t tokens) {
+  samples_[layer].tokens += static_cast<double>(tokens);
   const auto pass = std::find(positions_.begin() + pass_, positions_.end(), position);
   if (pass != positions_.end()) pass_ = pass - positions_.begin();
   for (const ExpertLoad& load : loads) {
@@ -112,6 +120,24 @@ void UseHistory::begin_call(std::int32_t layer, std::int64_t position, std::span
     uses.worth = worth_after_use(uses, load.tokens);
     uses.last = clocks_[layer];
   }
+}
+
+void UseHistory::expect(std::int32_t expert, double share) {
+  uses_[expert].worth = share;
+  uses_[expert].tokens = share * kWeightOfOtherRuns;
+}
+
+bool UseHistory::refresh(std::int32_t layer) {
+  constexpr double kGrowth = 1.1;
+  Sample& sample = samples_[layer];
+  if (sample.tokens < kGrowth * sample.at_refresh) return false;
+  const double kept = std::min(sample.tokens, kLongestSample);
+  for (std::int32_t each = first_of_layer_[layer]; each < count() && uses_[each].layer == layer; ++each) {
+    uses_[each].worth = uses_[each].tokens / sample.tokens;
+    uses_[each].tokens = uses_[each].worth * kept;
+  }
+  sample = {kept, kept};
+  return true;
 }
 
 double UseHistory::worth_after_use(Uses& uses, std::int32_t tokens) const {
@@ -128,6 +154,8 @@ double UseHistory::worth_after_use(Uses& uses, std::int32_t tokens) const {
     case Eviction::HalvingScore:
       // Every score halves with each token, so its logarithm plus the time keeps its rank between uses.
       return std::log2(std::exp2(uses.worth - now) + tokens) + now;
+    case Eviction::Counted:
+      return (uses.tokens += tokens) / samples_[uses.layer].tokens;
     default:
       return uses.worth + 1;
   }

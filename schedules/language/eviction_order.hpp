@@ -20,8 +20,14 @@ class UseHistory {
     return {uses_[expert].layer, expert - first_of_layer_[uses_[expert].layer]};
   }
 
-  void begin_call(std::int32_t layer, std::int64_t position, std::span<const ExpertLoad> loads);
+  void begin_call(std::int32_t layer, std::int64_t position, std::span<const ExpertLoad> loads,
+                  std::int64_t tokens);
   void end_call(std::int32_t layer, std::int64_t tokens) { clocks_[layer] += tokens; }
+
+  // For Eviction::Counted, whose worth is the share of tokens that choose an expert.
+  void expect(std::int32_t expert, double share);  // before the run
+  // Brings the worth of all the layer's experts up to date, if it has fallen behind. True if it did.
+  bool refresh(std::int32_t layer);
 
   // As of its last use. The higher, the more it deserves a place.
   [[nodiscard]] double worth(std::int32_t expert) const { return uses_[expert].worth; }
@@ -35,7 +41,13 @@ class UseHistory {
     std::int32_t layer = 0;
     std::int64_t last = 0;
     double worth = 0;
+    double tokens = 0;                         // that chose it, of its layer's Sample
     std::vector<std::int64_t> passes_to_come;  // for Belady's eviction; the last one first
+  };
+
+  struct Sample {
+    double tokens = 0;
+    double at_refresh = 0;
   };
 
   void foresee(const Workload& workload);
@@ -45,6 +57,7 @@ class UseHistory {
   std::vector<std::int32_t> first_of_layer_;
   std::vector<Uses> uses_;
   std::vector<std::int64_t> clocks_;     // of each layer
+  std::vector<Sample> samples_;          // likewise
   std::vector<std::int64_t> positions_;  // of each pass of the run
   std::int64_t pass_ = 0;
 };

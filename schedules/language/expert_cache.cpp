@@ -26,7 +26,7 @@ class ExpertCache::Contents {
     make_pools();
     divide_capacity();
     orders_ = caching::eviction_orders(settings.eviction, history_, pools_.size());
-    if (settings.eviction == Eviction::Static) fill_with_usual_choices();
+    if (is_selective()) fill_with_usual_choices();
   }
 
   const CacheLookup& look_up(std::int32_t layer, std::int64_t position, std::span<const ExpertLoad> loads,
@@ -37,16 +37,21 @@ class ExpertCache::Contents {
     answer_.evicted.clear();
     for (const ExpertLoad& load : loads) (expert(load).is_held ? answer_.hits : misses_).push_back(load);
     const bool is_counted = !is_prompt_without_routing(workload_, position);
-    if (is_counted) history_.begin_call(layer, position, loads);
-    send_to_cpu(is_prompt_position(workload_, position), prefetched);
     if (!is_counted) {
+      send_to_cpu(true, prefetched);
       answer_.passed_over = misses_;
       return answer_;
     }
-    admit();
     std::int64_t choices = 0;
     for (const ExpertLoad& load : loads) choices += load.tokens;
-    history_.end_call(layer, std::max<std::int64_t>(1, choices / std::max(1, layers_[layer].top_k)));
+    const std::int64_t tokens = std::max<std::int64_t>(1, choices / std::max(1, layers_[layer].top_k));
+    history_.begin_call(layer, position, loads, tokens);
+    std::vector<ExpertLoad> deserving;
+    if (settings_.eviction == Eviction::Counted) deserving = take_deserving();
+    send_to_cpu(is_prompt_position(workload_, position), prefetched);
+    if (settings_.eviction == Eviction::Counted) answer_.passed_over = std::exchange(misses_, deserving);
+    admit();
+    history_.end_call(layer, tokens);
     return answer_;
   }
 
@@ -68,8 +73,7 @@ class ExpertCache::Contents {
   [[nodiscard]] std::int64_t room_for(std::int32_t layer) const {
     const Pool& pool = pools_[pool_of_[layer]];
     if (pool.capacity > 0 && pool.capacity == pool.all_cost) return layers_[layer].experts;
-    return settings_.eviction == Eviction::Static ? 0
-                                                  : pool.capacity / std::max<std::int64_t>(1, pool.dearest);
+    return is_selective() ? 0 : pool.capacity / std::max<std::int64_t>(1, pool.dearest);
   }
 
  private:
@@ -86,6 +90,17 @@ class ExpertCache::Contents {
     Bytes all_bytes;
     Bytes largest;
   };
+
+  // It starts full, and turns misses away.
+  [[nodiscard]] bool is_selective() const {
+    return settings_.eviction == Eviction::Static || settings_.eviction == Eviction::Counted;
+  }
+
+  [[nodiscard]] bool has_room_for_a_miss() {
+    const Pool& pool = pools_[pool_of_[layer_]];
+    return std::ranges::any_of(
+        misses_, [&](ExpertLoad load) { return pool.used + expert(load).cost <= pool.capacity; });
+  }
 
   [[nodiscard]] std::int32_t number(ExpertLoad load) const { return history_.number({layer_, load.expert}); }
   Expert& expert(ExpertLoad load) { return experts_[number(load)]; }
@@ -140,6 +155,8 @@ class ExpertCache::Contents {
       const std::vector<double> shares = workload_.mixture->routes->usual_shares(layer);
       for (std::int32_t index = 0; index < std::ssize(shares); ++index) {
         const std::int64_t cost = std::max<std::int64_t>(1, experts_[history_.number({layer, index})].cost);
+        if (settings_.eviction == Eviction::Counted)
+          history_.expect(history_.number({layer, index}), shares[index] * layers_[layer].top_k);
         ranked.emplace_back(-shares[index] / static_cast<double>(cost), index, layer);
       }
     }
@@ -162,11 +179,30 @@ class ExpertCache::Contents {
     });
   }
 
+  // Out of the misses, those that are clearly chosen more often than the expert that would leave for them.
+  std::vector<ExpertLoad> take_deserving() {
+    constexpr double kTimesAsOften = 1.25;  // so that chance alone seldom pays for an upload
+    caching::EvictionOrder& order = *orders_[pool_of_[layer_]];
+    const bool is_refreshed = history_.refresh(layer_);
+    for (std::int32_t index = 0; is_refreshed && index < layers_[layer_].experts; ++index) {
+      const std::int32_t each = history_.number({layer_, index});
+      if (!experts_[each].is_held) continue;
+      order.remove(each);
+      order.add(each);
+    }
+    if (has_room_for_a_miss()) return std::exchange(misses_, {});
+    if (pools_[pool_of_[layer_]].used == 0) return {};
+    const double bar = kTimesAsOften * history_.worth(order.victim());
+    const auto deserves = [&](ExpertLoad load) { return history_.worth(number(load)) > bar; };
+    std::vector<ExpertLoad> deserving;
+    std::ranges::copy_if(misses_, std::back_inserter(deserving), deserves);
+    std::erase_if(misses_, deserves);
+    return deserving;
+  }
+
   // How many of the sorted misses, from the first.
   std::size_t count_for_cpu(bool is_prompt) {
-    const Pool& pool = pools_[pool_of_[layer_]];
-    const bool has_room = std::ranges::any_of(
-        misses_, [&](ExpertLoad load) { return pool.used + expert(load).cost <= pool.capacity; });
+    const bool has_room = has_room_for_a_miss();
     // A static pool that could not be filled beforehand must get its experts now.
     if (has_room && settings_.eviction == Eviction::Static) return 0;
     if (settings_.split == CpuSplit::Cheaper)

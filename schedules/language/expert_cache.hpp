@@ -18,6 +18,7 @@ enum class Eviction : std::uint8_t {
   Belady,        // looks ahead
   AgedScore,     // llama.cpp's classes of decaying use
   HalvingScore,  // HybriMoE's
+  Counted,       // starts as Static, and takes a miss in only if this run's tokens choose it more often
 };
 
 // Which misses run on the CPU.

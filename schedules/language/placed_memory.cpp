@@ -32,8 +32,8 @@ PlacedMemory::PlacedMemory(Builder& builder, Weights& weights, ComponentId compo
       host_(workload_.tensors.size()),
       device_(workload_.tensors.size()) {
   for (const TensorId tensor : tensors_) host_[tensor] = std::move(weights.variable(tensor)->data);
+  if (!placement.pins_handover) handover_.kind.place = Place::Pageable;
   if (placement.micro_batch || has_ggml_passes(workload_)) {
-    builder.mark_native();
     builder.load_as_stored(component);
   } else {
     builder.load_on_host(component);
@@ -48,7 +48,7 @@ void PlacedMemory::set_up() {
     builder_.emit(op::Allocate{id});
     return id;
   };
-  const Place host = placement_.home == Place::Pageable ? Place::Pageable : Place::PinnedPacked;
+  const Place host = placement_.home == Place::Disk ? Place::Pageable : Place::PinnedPacked;
   for (const PlacedCache& each : placement_.caches) {
     caches_.push_back(hold({.name = fmt::format("cache of layer {}", caches_.size()),
                             .place = each.on_host ? host : Place::Device,
@@ -62,10 +62,12 @@ void PlacedMemory::set_up_weight(TensorId tensor) {
   const bool stays = placement_.prefill.placings[tensor] == Placing::Resident &&
                      placement_.decode.placings[tensor] == Placing::Resident;
   if (stays || is_duplicated(tensor)) device_[tensor] = builder_.upload(host_[tensor], kComputeStream, true);
+  const auto other = placement_.other_homes.find(tensor);
+  const Place home = other != placement_.other_homes.end() ? other->second : placement_.home;
   if (stays) {
     host_[tensor] = nullptr;
-  } else if (placement_.home != Place::Pageable) {
-    host_[tensor] = builder_.host_copy(host_[tensor], {tensor}, placement_.home);
+  } else if (home != Place::Disk) {
+    host_[tensor] = builder_.host_copy(host_[tensor], {tensor}, home);
   }
 }
 

@@ -35,7 +35,7 @@ class PlacedMemory {
   BufferId streamed_cache(std::int32_t layer, Bytes bytes);
   BufferId device_handover(Bytes bytes);
 
-  // Pinned buffers that grow to the most that was asked of them.
+  // Host buffers that grow to the most that was asked of them.
   BufferId host_handover(Bytes bytes) { return at_least(handover_, bytes); }
   BufferId swap_space(Bytes bytes) { return at_least(swap_, bytes); }
 

@@ -104,7 +104,8 @@ class PassPlacer {
     return placing_for(workload_, builder_.kernel(run.kernel), tensor, placement_, phase_);
   }
 
-  [[nodiscard]] bool streams_layer(std::int32_t layer) const {
+  [[nodiscard]] bool uploads_cache(std::int32_t layer) const {
+    if (phase_.uploads_caches) return *phase_.uploads_caches;
     const std::vector<DecoderWeight>& weights = workload_.decoder->layers[layer].weights;
     const auto first_matrix = std::ranges::find_if(weights, [](const auto& each) { return each.rows > 1; });
     return first_matrix != weights.end() && phase_.placings[first_matrix->tensor] == Placing::Streamed;
@@ -116,7 +117,7 @@ class PassPlacer {
       if (run.cache == kNoCache) return std::nullopt;
       if (placement_.caches.empty() || !placement_.caches[run.cache].on_host) return Processor::Gpu;
       const bool is_attention = builder_.kernel(run.kernel).kind == KernelKind::Attention;
-      return is_attention && streams_layer(run.cache) ? Processor::Gpu : Processor::Cpu;
+      return is_attention && uploads_cache(run.cache) ? Processor::Gpu : Processor::Cpu;
     }
     const auto on_cpu = std::ranges::count_if(
         run.reads, [&](TensorId tensor) { return placing(run, tensor) == Placing::Cpu; });

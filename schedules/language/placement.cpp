@@ -35,7 +35,9 @@ class PlacedRun {
         component_(component),
         placement_(with_whole_experts_cached(workload_, std::move(placement))),
         memory_(builder, weights, component, placement_),
-        emitter_(builder, memory_, placement_) {}
+        emitter_(builder, memory_, placement_) {
+    if (placement_.micro_batch) builder.mark_native();
+  }
 
   void set_up() {
     memory_.set_up();
@@ -58,7 +60,7 @@ class PlacedRun {
       const TokenSpan tokens = batches_of(index, first).front();
       const std::int64_t context = (tokens.end() + tokens_of(workload_, index, end - 1).end()) / 2;
       const bool differs =
-          is_prompt(index) ||
+          is_prefill(workload_, index) ||
           placed_pass(stage.passes[first], {1, context}, phase_of(index, tokens)).follows_routers;
       const std::size_t group = placement_.micro_batch ? first : 0;
       contexts_[group] = context;
@@ -74,7 +76,7 @@ class PlacedRun {
       const Phase& phase = phase_of(start.stage, tokens);
       enter(phase);
       GgmlBatch batch{1, std::prev(contexts_.upper_bound(start.index))->second};
-      if (is_prompt(start.stage))
+      if (is_prefill(workload_, start.stage))
         batch = {tokens.count, tokens.end(), !start.next.valid() && &tokens == &batches.back()};
       emitter_.emit(placed_pass(start.pass, batch, phase), phase, tokens);
     }
@@ -86,8 +88,6 @@ class PlacedRun {
   }
 
  private:
-  [[nodiscard]] bool is_prompt(std::size_t stage) const { return is_prefill(workload_, stage); }
-
   [[nodiscard]] std::int64_t sequences() const { return workload_.decoder ? workload_.decoder->batch : 1; }
 
   [[nodiscard]] std::vector<TokenSpan> batches_of(std::size_t stage, std::size_t pass) const {
@@ -101,8 +101,8 @@ class PlacedRun {
   }
 
   [[nodiscard]] const Phase& phase_of(std::size_t stage, TokenSpan tokens) const {
-    const bool is_large =
-        placement_.prefill_from ? tokens.count * sequences() >= *placement_.prefill_from : is_prompt(stage);
+    const bool is_large = placement_.prefill_from ? tokens.count * sequences() >= *placement_.prefill_from
+                                                  : is_prefill(workload_, stage);
     return is_large ? placement_.prefill : placement_.decode;
   }
 

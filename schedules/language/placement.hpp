@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -28,6 +29,9 @@ struct Phase {
   // Uploads run beside the kernels, as far ahead as the buffer allows, so a router's choice comes too late
   // for them. Otherwise each comes just before its kernel, and takes only the chosen experts.
   bool streams_ahead = false;
+  // A cache on the host is uploaded for its attention. None: where the layer's weights are streamed, as in
+  // ggml.
+  std::optional<bool> uploads_caches;
   Bytes expert_pool;  // device memory for cached experts
   // Held throughout, in place of the passes' activations. Streamed weights lie in it if it has room.
   std::optional<Bytes> working_memory;
@@ -36,7 +40,7 @@ struct Phase {
 // A key-value cache that is allocated whole in the set-up.
 struct PlacedCache {
   Bytes bytes;
-  bool on_host = false;  // its kernels then run on the CPU, unless the layer's weights are streamed
+  bool on_host = false;  // its kernels then run on the CPU, but see Phase::uploads_caches
 };
 
 struct Placement {
@@ -50,8 +54,10 @@ struct Placement {
   std::optional<std::int64_t> micro_batch;
   CacheTypes cache_types;           // in those passes
   std::vector<PlacedCache> caches;  // for each layer; empty: they grow on the device, as in the passes
-  Place home =
-      Place::PinnedPacked;  // of weights that are not resident; Pageable leaves them in the mapped file
+  // Of weights that are not resident. Disk leaves them where loading put them, as a rule in a mapped file.
+  Place home = Place::PinnedPacked;
+  std::map<TensorId, Place> other_homes;
+  bool pins_handover = true;  // the buffer through which the GPU and the CPU pass activations
   // Kernels on the GPU read a copy of their own of these, whatever their placing: a tied output projection.
   std::vector<TensorId> duplicated;
   Bytes other_host_memory;  // that the runtime holds throughout

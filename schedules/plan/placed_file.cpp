@@ -10,9 +10,11 @@ namespace {
 
 constexpr std::array<std::pair<std::string_view, Placing>, 3> kPlacingLists{
     {{"streamed", Placing::Streamed}, {"cached", Placing::Cached}, {"cpu", Placing::Cpu}}};
+constexpr std::array<std::pair<std::string_view, Place>, 2> kPlacedHomeLists{
+    {{"pageable", Place::Pageable}, {"disk", Place::Disk}}};
 
 PhasePlan read_phase_plan(const Workload& workload, const Names& names, const JsonValue& json) {
-  json.allow_keys({"streamed", "cached", "cpu", "buffer", "ahead"});
+  json.allow_keys({"streamed", "cached", "cpu", "buffer", "ahead", "upload_caches"});
   Claims<Placing> claims(names);
   for (const auto& [key, placing] : kPlacingLists) {
     if (const auto list = json.find(key)) claims.add(*list, placing);
@@ -22,6 +24,7 @@ PhasePlan read_phase_plan(const Workload& workload, const Names& names, const Js
     phase.placings.add(claims.of(tensor, Placing::Resident));
   if (const auto buffer = json.find("buffer")) phase.buffer = size_in(*buffer);
   if (const auto ahead = json.find("ahead")) phase.ahead = ahead->boolean();
+  if (const auto uploads = json.find("upload_caches")) phase.uploads_caches = uploads->boolean();
   return phase;
 }
 
@@ -44,10 +47,22 @@ void read_pool(const JsonValue& json, PlacedPlan& plan) {
   }
 }
 
+void read_homes(const Workload& workload, const Names& names, const JsonValue& json, PlacedPlan& plan) {
+  Claims<Place> claims(names);
+  for (const auto& [key, home] : kPlacedHomeLists) {
+    if (const auto list = json.find(key)) claims.add(*list, home);
+  }
+  for (const TensorId tensor : workload.tensors.ids()) {
+    const Place usual = plan.home_of(tensor);
+    if (const Place home = claims.of(tensor, usual); home != usual) plan.homes[tensor] = home;
+  }
+}
+
 Json phase_plan_json(const Workload& workload, const Names& names, const PhasePlan& phase) {
   Json json = Json::object();
   if (phase.buffer > Bytes(0)) json["buffer"] = phase.buffer.count();
   if (phase.ahead) json["ahead"] = true;
+  if (phase.uploads_caches) json["upload_caches"] = true;
   for (const auto& [key, placing] : kPlacingLists) {
     std::vector<TensorId> tensors;
     for (const TensorId tensor : workload.tensors.ids()) {
@@ -64,8 +79,8 @@ PlacedPlan read_placed_plan(const Workload& workload, const JsonValue& json) {
   constexpr std::int64_t kMostBatchTokens = std::int64_t{1} << 30;
   if (workload.components.size() != 1)
     throw json.error("is for a model of one component; name one, as in flux-dev/transformer");
-  json.allow_keys(
-      {"prefill", "decode", "pool", "eviction", "cpu_share", "host_caches", "micro_batch", "pinned"});
+  json.allow_keys({"prefill", "decode", "pool", "eviction", "cpu_share", "host_caches", "micro_batch",
+                   "pinned", "pageable", "disk"});
   const Names names(workload, ComponentId(0));
   PlacedPlan plan{.decode = read_phase_plan(workload, names, json["decode"])};
   plan.prefill = json.find("prefill") ? read_phase_plan(workload, names, json["prefill"]) : plan.decode;
@@ -76,6 +91,7 @@ PlacedPlan read_placed_plan(const Workload& workload, const JsonValue& json) {
   }
   if (const auto batch = json.find("micro_batch")) plan.micro_batch = batch->integer(1, kMostBatchTokens);
   if (const auto pinned = json.find("pinned")) plan.pinned = pinned->boolean();
+  read_homes(workload, names, json, plan);
   return plan;
 }
 
@@ -92,6 +108,13 @@ Json placed_plan_json(const Workload& workload, const PlacedPlan& plan) {
   if (!plan.host_caches.empty()) json["host_caches"] = plan.host_caches;
   if (plan.prefill != plan.decode) json["prefill"] = phase_plan_json(workload, names, plan.prefill);
   json["decode"] = phase_plan_json(workload, names, plan.decode);
+  for (const auto& [key, home] : kPlacedHomeLists) {
+    std::vector<TensorId> tensors;
+    for (const auto& [tensor, own] : plan.homes) {
+      if (own == home) tensors.push_back(tensor);
+    }
+    if (!tensors.empty()) json[std::string(key)] = names.shortest_for(tensors);
+  }
   return json;
 }
 

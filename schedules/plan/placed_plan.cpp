@@ -59,6 +59,11 @@ void check_decoder_choices(const Workload& workload, const PlacedPlan& plan) {
 
 bool PhasePlan::has(Placing placing) const { return std::ranges::find(placings, placing) != placings.end(); }
 
+Place PlacedPlan::home_of(TensorId tensor) const {
+  const auto found = homes.find(tensor);
+  return found != homes.end() ? found->second : pinned ? Place::PinnedPacked : Place::Disk;
+}
+
 PlacedPlan all_resident_plan(const Workload& workload) {
   const PhasePlan phase{Table<TensorId, Placing>(workload.tensors.size(), Placing::Resident)};
   return {.prefill = phase, .decode = phase};
@@ -68,7 +73,8 @@ const std::vector<std::pair<std::string, Eviction>>& plan_evictions() {
   static const std::vector<std::pair<std::string, Eviction>> evictions{{"lru", Eviction::Lru},
                                                                        {"lfu", Eviction::Lfu},
                                                                        {"aged", Eviction::AgedScore},
-                                                                       {"static", Eviction::Static}};
+                                                                       {"static", Eviction::Static},
+                                                                       {"counted", Eviction::Counted}};
   return evictions;
 }
 
@@ -109,13 +115,18 @@ Placement placement_of(const Workload& workload, const PlacedPlan& plan) {
   check_decoder_choices(workload, plan);
   const auto phase_of = [&](const PhasePlan& phase) {
     check_cached_weights(workload, phase, plan.micro_batch || has_ggml_passes(workload));
-    return Phase{.placings = phase.placings, .stream_buffer = phase.buffer, .streams_ahead = phase.ahead};
+    return Phase{.placings = phase.placings,
+                 .stream_buffer = phase.buffer,
+                 .streams_ahead = phase.ahead,
+                 .uploads_caches = phase.uploads_caches};
   };
   Placement placement{.prefill = phase_of(plan.prefill),
                       .decode = phase_of(plan.decode),
                       .micro_batch = plan.micro_batch,
                       .caches = caches_of(workload, plan),
-                      .home = plan.pinned ? Place::PinnedPacked : Place::Pageable};
+                      .home = plan.pinned ? Place::PinnedPacked : Place::Disk,
+                      .other_homes = plan.homes,
+                      .pins_handover = plan.pinned};
   if (plan.has(Placing::Cached)) add_expert_cache(placement, workload, pool_settings(workload, plan));
   return placement;
 }
@@ -126,7 +137,8 @@ std::optional<std::string> why_not_live(const PlacedPlan& plan) {
     return "the plan computes on the CPU, which offsim.apply does not";
   if (plan.prefill != plan.decode)
     return "the plan moves weights between the prompt and the decoding, which offsim.apply does not";
-  if (plan.eviction == Eviction::Static)
+  if (!plan.homes.empty()) return "the plan pins a part of its weights, and offsim.apply pins all or none";
+  if (plan.eviction == Eviction::Static || plan.eviction == Eviction::Counted)
     return "the plan's pool needs a profile of other runs, which offsim.apply lacks";
   return std::nullopt;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -15,6 +16,7 @@ struct PhasePlan {
   Table<TensorId, Placing> placings;  // never OverLink
   Bytes buffer;                       // for streamed weights
   bool ahead = false;                 // see Phase::streams_ahead
+  bool uploads_caches = false;        // those on the host, for their attention
   bool operator==(const PhasePlan&) const = default;
 
   [[nodiscard]] bool has(Placing placing) const;
@@ -30,10 +32,12 @@ struct PlacedPlan {
   std::set<std::size_t> host_caches;  // the layers whose key-value cache is in RAM
   // If set, the kernels are ggml's, and the prompt is cut into batches of this many tokens.
   std::optional<std::int64_t> micro_batch;
-  bool pinned = true;  // otherwise weights that are not resident stay in the mapped file
+  bool pinned = true;  // otherwise nothing is, and weights that are not resident stay in the mapped file
+  std::map<TensorId, Place> homes;  // of the weights that wait elsewhere: Pageable or Disk
   bool operator==(const PlacedPlan&) const = default;
 
   [[nodiscard]] bool has(Placing placing) const { return prefill.has(placing) || decode.has(placing); }
+  [[nodiscard]] Place home_of(TensorId tensor) const;
 };
 
 PlacedPlan all_resident_plan(const Workload& workload);

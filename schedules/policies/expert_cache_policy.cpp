@@ -16,7 +16,9 @@ constexpr double kFreeShareOfMemory = 0.03;
 constexpr double kFreeShareOfActivations = 0.25;
 
 // In the order of their enumerations.
-std::vector<std::string> evictions() { return {"lru", "lfu", "static", "belady", "aged", "halving"}; }
+std::vector<std::string> evictions() {
+  return {"lru", "lfu", "static", "belady", "aged", "halving", "counted"};
+}
 std::vector<std::string> splits() { return {"share", "cheaper", "balanced"}; }
 
 template <class Enumeration>

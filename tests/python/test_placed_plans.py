@@ -143,7 +143,7 @@ def test_no_schedule_beats_the_bound(tmp_path, seed):
         "llama-cpp:n_gpu_layers=0..7,ctx_size=256,ubatch_size=16",
         "llama-cpp:n_gpu_layers=99,n_cpu_moe=0..6,ctx_size=256,ubatch_size=16",
         "ktransformers:num_gpu_experts=0..8",
-        "expert-cache:slots=2|8|16|32|40,evict=belady,cpu_share=0|0.5",
+        "expert-cache:slots=2|8|16|32|40,evict=belady|counted,cpu_share=0|0.5",
         "vllm:cpu_offload_gb=0.01|0.02|0.03|0.04",
     ]
     rows = result("sweep", *options, *(word for each in schedules for word in ("--schedule", each)))["rows"]
@@ -167,7 +167,7 @@ def test_more_memory_is_never_slower(tmp_path):
 
 
 def test_a_large_mixture_streams_its_prompt_and_its_file_is_a_schedule(tmp_path):
-    options, path = (*QWEN, "--tokens", 4096, "--steps", 32), tmp_path / "plan.json"
+    options, path = (*QWEN, "--tokens", 16384, "--steps", 8), tmp_path / "plan.json"
     plan = planned(*options, "-o", path)
     layers = plan["placement"]["layers"][1:-1]
     assert {layer["decode_dense"] for layer in layers} == {"resident"}
@@ -179,6 +179,18 @@ def test_a_large_mixture_streams_its_prompt_and_its_file_is_a_schedule(tmp_path)
     again = result("simulate", *options, "--schedule", path, "--samples", 1)
     assert (again["total_s"], again["fits"], again["hazards"]) == (plan["total_s"], True, [])
     assert result("check", *options, "--schedule", path)["safe"]
+
+
+def test_a_plan_file_keeps_the_home_of_each_weight(tmp_path):
+    model = dense_file(tmp_path / "dense.gguf", layers=16)  # 23 MB
+    options = (model, "--gpu", "ideal", "--tokens", 64, "--steps", 8, "--memory", "8MB")
+    options += ("--ram", "9MB", "--pinned", "3MB")
+    plan = planned(*options, "-o", tmp_path / "plan.json")
+    assert 2 * MB < plan["pinned_bytes"] <= 3 * MB
+    assert plan["pinned_bytes"] + plan["placement"]["pageable_bytes"] == pytest.approx(9 * MB, rel=0.02)
+    assert plan["placement"]["disk_bytes"] > 0
+    again = result("simulate", *options, "--schedule", tmp_path / "plan.json")
+    assert (again["total_s"], again["fits"], again["hazards"]) == (plan["total_s"], True, [])
 
 
 def test_a_plan_keeps_within_the_ram_and_the_pinned_memory():

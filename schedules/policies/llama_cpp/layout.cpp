@@ -217,7 +217,7 @@ Placement Layout::placement(const Settings& settings) const {
                       .micro_batch = settings.largest_batch(),
                       .cache_types = settings.cache_types,
                       .caches = caches(settings),
-                      .home = settings.is_mapped ? Place::Pageable : Place::PinnedPacked,
+                      .home = settings.is_mapped ? Place::Disk : Place::PinnedPacked,
                       .other_host_memory = host_buffer(settings)};
   const Weight& embedding = weights_.front();
   for (const Weight& weight : weights_) {

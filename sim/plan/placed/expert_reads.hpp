@@ -18,7 +18,6 @@ class ExpertReads {
   [[nodiscard]] std::optional<std::size_t> layer_of(const step::Run& run) const;
   // None of an embedding, whose few rows do not count.
   [[nodiscard]] Bytes bytes_read(const Kernel& kernel, TensorId tensor) const;
-  [[nodiscard]] Bytes all_experts() const { return all_experts_; }
   // Of all experts' bytes, in the last pass of the repeated stage; 1 where there are none.
   [[nodiscard]] double share_read() const;
 

@@ -3,13 +3,17 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
+#include <ranges>
+#include <set>
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/parallel.hpp"
 #include "offsim/sim/plan/placed/expert_reads.hpp"
 #include "offsim/sim/plan/placed/pool_estimate.hpp"
 #include "offsim/sim/plan/trial.hpp"
+#include "offsim/workloads/compilation.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
+#include "offsim/workloads/language/conversion.hpp"
 
 namespace offsim::planning {
 namespace {
@@ -19,15 +23,17 @@ constexpr Bytes kEndlessMemory{std::int64_t{1} << 60};
 constexpr double kSparseShare = 0.9;
 
 constexpr PhaseRecipe kOnCpu{};
-constexpr PhaseRecipe kOnDemand{0, Placing::Streamed, 1};
+constexpr PhaseRecipe kOnDemand{Placing::Streamed, Placing::Streamed, 1};
 
-PhaseRecipe streamed_ahead(std::int64_t buffer_kernels) { return {0, Placing::Streamed, buffer_kernels}; }
+PhaseRecipe streamed_ahead(std::int64_t buffer_kernels) {
+  return {Placing::Streamed, Placing::Streamed, buffer_kernels};
+}
 
 std::vector<std::optional<std::int64_t>> micro_batches_for(const Workload& workload) {
   constexpr std::int64_t kLargest = 32'768;  // beyond this the uploads are long hidden
   constexpr std::int64_t kSmallest = 16;
   constexpr std::int64_t kMostParts = 64;  // each takes time to simulate, and uploads the weights again
-  if (!has_ggml_passes(workload)) return {std::nullopt};
+  if (why_no_ggml_passes(workload) || is_compiled(workload)) return {std::nullopt};
   // Equal parts, since a short last batch costs a whole upload.
   const std::int64_t sequences = workload.decoder->batch;
   const std::int64_t tokens = tokens_of(workload, 0, 0).count;
@@ -38,6 +44,7 @@ std::vector<std::optional<std::int64_t>> micro_batches_for(const Workload& workl
     if (!sizes.empty() && (size < kSmallest || parts > kMostParts)) break;
     if (sizes.empty() || size != sizes.back()) sizes.emplace_back(size);
   }
+  if (!has_ggml_passes(workload)) sizes.insert(sizes.begin(), std::nullopt);
   return sizes;
 }
 
@@ -98,8 +105,7 @@ class PlacedSearch::Descent {
     if (choices == Choices::Live) {
       choose_pool(start);
     } else {
-      choose_with_host_caches(start);
-      if (best_ && workload_.mixture && leaves_experts()) choose_pool(best_->recipe);
+      choose_all(start);
     }
     return best_ ? std::optional(std::move(best_->filled.plan)) : std::nullopt;
   }
@@ -117,21 +123,43 @@ class PlacedSearch::Descent {
     });
   }
 
-  // A cache goes to the host only where the dense weights have to as well.
-  void choose_with_host_caches(Recipe recipe) {
+  [[nodiscard]] std::size_t layers() const {
+    return workload_.decoder ? workload_.decoder->layers.size() : 0;
+  }
+
+  void choose_all(const Recipe& start) {
+    choose_micro_batch(start);
+    if (!best_) return;
+    choose_prefill(best_->recipe);
+    choose_decode(best_->recipe);
+    const std::size_t host_caches = best_->recipe.host_caches;
+    choose_host_caches();
+    if (best_->recipe.host_caches != host_caches) choose_decode(best_->recipe);
+    if (workload_.mixture && leaves_experts()) choose_pool(best_->recipe);
+  }
+
+  // Caches get device memory before weights, since the CPU attends more slowly than it multiplies.
+  [[nodiscard]] std::optional<Recipe> with_room(Recipe recipe) const {
+    if (search_.filler_.fill(recipe, usable_)) return recipe;
+    const auto counts =
+        std::views::iota(static_cast<int>(recipe.host_caches) + 1, static_cast<int>(layers()) + 1);
+    const auto least = std::ranges::partition_point(counts, [&](int count) {
+      recipe.host_caches = static_cast<std::size_t>(count);
+      return !search_.filler_.fill(recipe, usable_);
+    });
+    if (least == counts.end()) return std::nullopt;
+    recipe.host_caches = static_cast<std::size_t>(*least);
+    return recipe;
+  }
+
+  // A long prompt may gain more from resident weights than the decoding loses.
+  void choose_host_caches() {
     constexpr std::size_t kQuarters = 4;
-    const std::size_t layers = workload_.decoder ? workload_.decoder->layers.size() : 0;
-    for (std::size_t quarter = 0; quarter <= (layers > 0 ? kQuarters : 0); ++quarter) {
-      recipe.host_caches = (layers * quarter + kQuarters - 1) / kQuarters;
-      if (best_) {
-        if (best_->filled.holds_dense && best_->recipe.host_caches == 0) return;
-        const std::size_t before = best_->recipe.host_caches;
-        try_all({changed(best_->recipe, [&](Recipe& it) { it.host_caches = recipe.host_caches; })});
-        if (best_->recipe.host_caches == before) continue;
-        recipe = best_->recipe;
-      }
-      choose_prefill(recipe);
-      if (best_) choose_decode(best_->recipe);
+    for (std::size_t quarter = 1; quarter <= kQuarters && !best_->filled.holds_dense; ++quarter) {
+      const std::size_t count = (layers() * quarter + kQuarters - 1) / kQuarters;
+      if (count <= best_->recipe.host_caches) continue;
+      try_all({changed(best_->recipe, [&](Recipe& it) { it.host_caches = count; })});
+      if (best_->recipe.host_caches != count) return;
     }
   }
 
@@ -141,92 +169,158 @@ class PlacedSearch::Descent {
     return usual_distinct_experts(layer, tokens) < kSparseShare * layer.experts;
   }
 
-  void choose_prefill(const Recipe& base) {
-    constexpr std::int64_t kMostSizes = 6;
+  void choose_micro_batch(const Recipe& base) {
+    constexpr std::size_t kMostSizes = 6;
     if (!workload_.decoder) return try_all({base});
-    const auto with = [&](Recipe recipe, std::optional<std::int64_t> batch, const PhaseRecipe& phase) {
-      recipe.micro_batch = batch;
-      recipe.prefill = phase;
-      return recipe;
-    };
     std::vector<Recipe> recipes;
+    std::size_t sizes = 0;
     for (const std::optional<std::int64_t> batch : search_.micro_batches_) {
-      if (std::ssize(recipes) == kMostSizes) break;
-      // Only the first of these for which there is room.
+      const auto with = [&](const PhaseRecipe& phase) {
+        return changed(base,
+                       [&](Recipe& it) { std::tie(it.micro_batch, it.prefill) = std::pair(batch, phase); });
+      };
+      const std::size_t before = recipes.size();
+      // The first of these that leaves the caches on the device, and one that overlaps at any price.
       for (const PhaseRecipe& phase : {streamed_ahead(4), streamed_ahead(2), kOnDemand, kOnCpu}) {
-        if (!search_.filler_.fill(with(base, batch, phase), usable_)) continue;
-        recipes.push_back(with(base, batch, phase));
-        break;
+        const std::optional<Recipe> recipe = with_room(with(phase));
+        const bool holds_caches = recipe && recipe->host_caches == 0;
+        if (holds_caches || (recipe && phase == streamed_ahead(2))) recipes.push_back(*recipe);
+        if (holds_caches) break;
       }
+      if (batch && recipes.size() > before && ++sizes == kMostSizes) break;
     }
     try_all(recipes);
-    if (!best_) try_all({with(base, search_.micro_batches_.back(), kOnCpu)});
-    if (!best_) return;
-    const Recipe chosen = best_->recipe;
-    const std::int64_t batch = chosen.micro_batch.value_or(tokens_of(workload_, 0, 0).count);
-    recipes.clear();
+    for (const PhaseRecipe& phase : {kOnDemand, kOnCpu}) {
+      const std::optional<Recipe> lean = with_room(changed(base, [&](Recipe& it) { it.prefill = phase; }));
+      if (lean && !best_) try_all({*lean});
+    }
+  }
+
+  void choose_prefill(const Recipe& base) {
+    if (!workload_.decoder) return;
+    std::vector<Recipe> recipes;
+    const auto add = [&](std::optional<PhaseRecipe> phase) {
+      recipes.push_back(changed(base, [&](Recipe& it) { it.prefill = phase; }));
+    };
     for (const PhaseRecipe& phase :
-         {streamed_ahead(2), streamed_ahead(8), kOnCpu, PhaseRecipe{0, Placing::Cpu, 2}})
-      recipes.push_back(with(chosen, chosen.micro_batch, phase));
-    if (is_sparse(batch)) recipes.push_back(with(chosen, chosen.micro_batch, kOnDemand));
+         {streamed_ahead(2), streamed_ahead(8), kOnCpu, PhaseRecipe{Placing::Streamed, Placing::Cpu, 2}})
+      add(phase);
+    if (is_sparse(base.micro_batch.value_or(tokens_of(workload_, 0, 0).count))) add(kOnDemand);
     try_all(recipes);
   }
 
   void choose_decode(const Recipe& base) {
-    std::vector<PhaseRecipe> phases;
-    if (!best_->filled.holds_dense && search_.uses_cpu_) {
-      // The link can work beside the CPU where the cores do not use up the RAM's bandwidth.
-      for (const double on_cpu : {0.0, 0.4, 0.6, 0.8})
-        phases.push_back({on_cpu, Placing::Cpu, on_cpu > 0 ? 8 : 2});
-      phases.push_back({0, Placing::Cpu, 1});
-    }
-    if (workload_.mixture && (!has_fused_experts(workload_) || ExpertReads(workload_).share_read() > 0.5))
-      phases.insert(phases.end(), {streamed_ahead(2), streamed_ahead(8)});
     std::vector<Recipe> recipes;
-    for (PhaseRecipe& phase : phases) {
+    const auto add = [&](PhaseRecipe phase, Rounds rounds = {}) {
       phase.reserve = base.decode.reserve;
-      recipes.push_back(changed(base, [&](Recipe& it) { it.decode = phase; }));
+      const auto recipe = with_room(
+          changed(base, [&](Recipe& it) { std::tie(it.decode, it.rounds) = std::pair(phase, rounds); }));
+      if (recipe) recipes.push_back(*recipe);
+    };
+    const bool shares_dense = !best_->filled.holds_dense && search_.uses_cpu_;
+    if (shares_dense) {
+      add(kOnCpu);
+      for (const Rounds& rounds : search_.filler_.rounds_to_try(base, best_->filled.plan))
+        add(kOnCpu, rounds);
+      add({Placing::Streamed, Placing::Cpu, 2});
+      add({Placing::Streamed, Placing::Cpu, 1});
     }
+    if (workload_.mixture && (!has_fused_experts(workload_) || ExpertReads(workload_).share_read() > 0.5)) {
+      add(streamed_ahead(2));
+      add(streamed_ahead(8));
+    }
+    try_all(recipes);
+    if (!shares_dense) return;
+    // More rounds spread the resident weights, which suits the prompt. A short one may run as the decoding
+    // does.
+    const Recipe chosen = best_->recipe;
+    recipes.clear();
+    const std::size_t count = chosen.rounds.count;
+    for (const std::size_t other : std::set{count - count / 4, count + std::max<std::size_t>(count / 4, 3)}) {
+      if (chosen.rounds.buffer > Bytes(0))
+        recipes.push_back(changed(chosen, [&](Recipe& it) { it.rounds.count = other; }));
+    }
+    if (chosen.prefill && chosen.prefill->dense == Placing::Cpu)
+      recipes.push_back(changed(chosen, [](Recipe& it) { it.prefill.reset(); }));
     try_all(recipes);
   }
 
   // The estimate chooses the pool's settings, and only the best are simulated.
   void choose_pool(Recipe base) {
-    if (base.micro_batch && !has_fused_experts(workload_)) return;  // ggml reads a list as one tensor
+    if (base.micro_batch && !has_fused_experts(workload_)) {  // ggml reads a list as one tensor
+      if (has_ggml_passes(workload_)) return;
+      base.micro_batch.reset();
+    }
     base.decode.experts = Placing::Cached;
-    if (base.decode.dense_on_cpu == 0) base.decode.buffer_kernels = 2;
+    if (base.decode.dense == Placing::Streamed) base.decode.buffer_kernels = 2;
     if (!search_.filler_.fill(base, usable_)) base.decode.buffer_kernels = 1;
     if (!search_.filler_.fill(base, usable_)) return;
-    const PoolEstimate estimate(workload_, base.micro_batch ? as_native(search_.machine_) : search_.machine_,
-                                steps_);
-    const auto settle = [&](auto Recipe::*member, const auto& values) {
-      std::vector<double> times(values.size());
-      for_each_in_parallel(times.size(), [&](std::size_t index) {
-        const Recipe recipe = changed(base, [&](Recipe& it) { it.*member = values[index]; });
-        times[index] = estimate.time_of(search_.filler_.fill(recipe, usable_)->plan);
-      });
-      base.*member = values[std::ranges::min_element(times) - times.begin()];
-    };
-    const std::vector<double> pool_shares{1, 0.75, 0.5, 0.25, 0.1, 0};
-    const std::vector<double> cpu_shares{0, 0.25, 0.5, 0.65, 0.8, 0.9};
+    const PoolEstimate estimate(workload_, search_.filler_.machine_for(base), steps_);
     const std::vector<Eviction> evictions{Eviction::Lru, Eviction::AgedScore, Eviction::Lfu};
-    settle(&Recipe::eviction, evictions);
-    if (!base.is_live && search_.uses_cpu_) settle(&Recipe::cpu_share, cpu_shares);
-    settle(&Recipe::pool_share, pool_shares);
+    settle(estimate, base, &Recipe::eviction, evictions);
+    const bool uses_cpu = !base.is_live && search_.uses_cpu_;
+    if (uses_cpu) settle(estimate, base, &Recipe::cpu_share, {0, 0.25, 0.5, 0.65, 0.8, 0.9, 0.97});
+    settle_pool_share(estimate, base, uses_cpu);
     std::vector<Recipe> recipes{base};
-    if (effort_ == Effort::Thorough && base.cpu_share > 0)
-      recipes.push_back(changed(base, [](Recipe& it) { it.cpu_share = 0; }));
-    // The usual choices stay, as in KTransformers, and the CPU works beside them.
-    if (!base.is_live && (effort_ == Effort::Thorough || !workload_.decoder)) {
-      Recipe fixed = changed(base, [](Recipe& it) { it.eviction = Eviction::Static; });
-      fixed.pool_share = 1;
-      fixed.cpu_share = search_.uses_cpu_ ? 1 : 0;
-      recipes.push_back(fixed);
-    }
     // A short prompt reads few experts, and warms the pool.
     if (base.prefill && is_sparse(workload_.decoder->prompt_tokens * workload_.decoder->batch))
       recipes.push_back(changed(base, [](Recipe& it) { it.prefill.reset(); }));
+    if (base.is_live) return try_all(recipes);
+    if (effort_ == Effort::Thorough && base.cpu_share > 0)
+      recipes.push_back(changed(base, [](Recipe& it) { it.cpu_share = 0; }));
+    // The usual choices stay, as in KTransformers, and the CPU works beside them.
+    Recipe fixed = changed(base, [](Recipe& it) { it.eviction = Eviction::Static; });
+    fixed.cpu_share = uses_cpu ? 1 : 0;
+    const Recipe whole = changed(fixed, [](Recipe& it) { it.pool_share = 1; });
+    if (estimate.on_disk(search_.filler_.fill(whole, usable_)->plan) == Bytes(0)) fixed = whole;
+    if (effort_ == Effort::Thorough || !workload_.decoder) recipes.push_back(fixed);
+    // The set-up fills the pool with those, and the prompt, which runs through it, shows what this text
+    // chooses.
+    Recipe counted = changed(fixed, [](Recipe& it) { it.eviction = Eviction::Counted; });
+    counted.prefill.reset();
+    if (search_.filler_.fill(counted, usable_)) {
+      if (uses_cpu) settle(estimate, counted, &Recipe::cpu_share, {1, base.cpu_share});
+      counted.pool_share = base.pool_share;
+      if (base.pool_share < 1 || base.pools_only_disk) settle_pool_share(estimate, counted, uses_cpu);
+      recipes.push_back(counted);
+    }
     try_all(recipes);
+  }
+
+  template <class Value>
+  double settle(const PoolEstimate& estimate, Recipe& base, Value Recipe::*member,
+                const std::vector<Value>& values) const {
+    std::vector<double> times(values.size());
+    for_each_in_parallel(times.size(), [&](std::size_t index) {
+      const Recipe recipe = changed(base, [&](Recipe& it) { it.*member = values[index]; });
+      times[index] = estimate.time_of(search_.filler_.fill(recipe, usable_)->plan);
+    });
+    const auto least = std::ranges::min_element(times);
+    base.*member = values[least - times.begin()];
+    return *least;
+  }
+
+  // What a pool holds is in RAM too. So where that is short, resident layers spare the disk, and so does a
+  // pool that serves only the layers on the disk.
+  void settle_pool_share(const PoolEstimate& estimate, Recipe& base, bool uses_cpu) const {
+    std::vector<double> shares{1, 0.75, 0.5, 0.25, 0.1, 0};
+    const auto reads_disk = [&](double share) {
+      const Recipe recipe = changed(base, [&](Recipe& it) { it.pool_share = share; });
+      return estimate.on_disk(search_.filler_.fill(recipe, usable_)->plan) > Bytes(0);
+    };
+    base.pools_only_disk = false;
+    const bool is_short = reads_disk(1);
+    if (is_short) {
+      constexpr int kParts = 128;
+      const auto parts = std::views::iota(0, kParts + 1);
+      const int too_large =
+          *std::ranges::partition_point(parts, [&](int part) { return !reads_disk(1.0 * part / kParts); });
+      if (too_large > 0) shares.push_back(1.0 * (too_large - 1) / kParts);
+    }
+    const double time = settle(estimate, base, &Recipe::pool_share, shares);
+    if (!is_short || !uses_cpu) return;
+    Recipe other = changed(base, [](Recipe& it) { it.pools_only_disk = true; });
+    if (settle(estimate, other, &Recipe::pool_share, {1, 0.5}) < time) base = other;
   }
 
   void try_all(const std::vector<Recipe>& recipes) {
@@ -240,14 +334,16 @@ class PlacedSearch::Descent {
   // Fills the recipe, and again with less of whatever the simulator finds it short of.
   [[nodiscard]] std::optional<JudgedRecipe> judge(Recipe recipe) const {
     constexpr int kAttempts = 8;
-    recipe.pinned = true;
     for (int attempt = 0; attempt < kAttempts; ++attempt) {
       std::optional<FilledRecipe> filled = search_.filler_.fill(recipe, usable_);
       if (!filled || (best_ && filled->plan == best_->filled.plan)) break;
       const std::optional<FitCheck> check = run_short(filled->plan);
       if (!check) break;
       if (check->fits) return JudgedRecipe{recipe, std::move(*filled), whole_time(check->timing)};
-      if (check->ram_over + check->pinned_over > Bytes(0) && !std::exchange(recipe.pinned, false)) break;
+      if (const Bytes over = std::max(check->ram_over, check->pinned_over); over > Bytes(0)) {
+        if (check->timing.peak_pinned == Bytes(0) && filled->plan.homes.empty()) break;
+        recipe.host_reserve = recipe.host_reserve * 4 + over * 4;
+      }
       if (!check->device) continue;
       const bool in_prefill = recipe.prefill && is_prefill(workload_, check->device->stage.value_or(0));
       Bytes& reserve = in_prefill ? recipe.prefill->reserve : recipe.decode.reserve;
@@ -303,8 +399,11 @@ PlacedSearch::PlacedSearch(const Workload& workload, const Machine& machine, Byt
       filler_(workload, machine, rank_weights(workload, knows_popularity), micro_batches_) {}
 
 Recipe PlacedSearch::lean_recipe(Choices choices) const {
-  if (choices == Choices::Live) return {.decode = {0, Placing::Cached, 1}, .is_live = true};
-  return {.decode = uses_cpu_ ? kOnCpu : kOnDemand, .micro_batch = micro_batches_.back()};
+  if (choices == Choices::Live) return {.decode = {Placing::Streamed, Placing::Cached, 1}, .is_live = true};
+  // Resident weights in every layer let a prompt hide its uploads.
+  return {.decode = uses_cpu_ ? kOnCpu : kOnDemand,
+          .rounds = {workload_.decoder ? workload_.decoder->layers.size() : 1},
+          .micro_batch = micro_batches_.back()};
 }
 
 std::optional<PlacedPlan> PlacedSearch::best(std::optional<Bytes> memory, Effort effort,
@@ -314,7 +413,6 @@ std::optional<PlacedPlan> PlacedSearch::best(std::optional<Bytes> memory, Effort
 
 PlacedPlan PlacedSearch::leanest(Choices choices) const {
   Recipe recipe = lean_recipe(choices);
-  recipe.pinned = false;
   if (choices == Choices::All && workload_.decoder) recipe.host_caches = workload_.decoder->layers.size();
   return filler_.leanest(recipe);
 }

@@ -34,7 +34,7 @@ class PlacedSearch {
   Bytes margin_;
   bool uses_cpu_;
   std::vector<std::optional<std::int64_t>>
-      micro_batches_;  // the largest first; for PyTorch's passes, one none
+      micro_batches_;  // none for PyTorch's passes, then ggml's from the largest
   RecipeFiller filler_;
 };
 

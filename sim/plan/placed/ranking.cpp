@@ -12,7 +12,7 @@ namespace {
 
 struct TensorUsage {
   std::int64_t passes = 0;  // that read more than a few rows of it
-  std::size_t order = 0;    // of its first such read
+  std::size_t order = 0;    // of the first kernel that does
 };
 
 Table<TensorId, TensorUsage> survey_reads(const Workload& workload, Ranking& ranking) {
@@ -31,9 +31,10 @@ Table<TensorId, TensorUsage> survey_reads(const Workload& workload, Ranking& ran
         continue;
       }
       ranking.read_together[tensor] = std::max(ranking.read_together[tensor], together);
-      if (usage[tensor].passes == 0) usage[tensor].order = order++;
+      if (usage[tensor].passes == 0) usage[tensor].order = order;
       usage[tensor].passes += times;
     }
+    ++order;
   };
   for (const auto& [pass, times] : calls) {
     for (const Step& each : workload.passes[pass].steps) {
@@ -112,6 +113,11 @@ Ranking rank_weights(const Workload& workload, bool knows_popularity) {
     if (!dense.empty() || workload.decoder || ranking.dense.empty())
       ranking.dense.push_back(std::move(dense));
   }
+  std::map<std::size_t, TensorBlock> by_kernel;
+  for (const TensorBlock& block : ranking.dense) {
+    for (const TensorId tensor : block) by_kernel[usage[tensor].order].push_back(tensor);
+  }
+  for (auto& entry : by_kernel) ranking.kernels.push_back(std::move(entry.second));
   if (!workload.mixture) return ranking;
   rank_experts(workload, reads, ranking);
   if (knows_popularity)

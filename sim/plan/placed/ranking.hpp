@@ -11,6 +11,7 @@ using TensorBlock = std::vector<TensorId>;
 // A model's weights in the order in which they get device memory. A byte that every token reads saves most.
 struct Ranking {
   std::vector<TensorBlock> dense;    // the output's first, and then each layer's
+  std::vector<TensorBlock> kernels;  // the same, as each kernel reads them, in running order
   std::vector<TensorBlock> experts;  // of each layer of the Mixture
   TensorBlock single_experts;        // all of those, with a list's most chosen members first
   TensorBlock idle;                  // only looked up, or never read
