@@ -157,6 +157,26 @@ def test_a_write_that_pytorch_does_not_count_is_kept(forward, device):
     assert model[4].calls.tolist() == [5] * 64
 
 
+@pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
+@pytest.mark.parametrize("has_plan", [False, True])
+def test_an_extension_may_begin_to_write_after_the_recorded_pass(has_plan, kind, tmp_path):
+    def count_later(self, x):
+        by_extension(self.calls)[:] += is_counting
+        return x * float(by_extension(self.calls)[0]) + self.bias
+
+    is_counting = False
+    layers = (
+        Lambda(count_later, calls=kind(torch.ones(4096)), bias=nn.Parameter(torch.ones(64))) for _ in range(8)
+    )
+    model = nn.Sequential(*layers)
+    plain, subject = copy.deepcopy(model), Subject(tmp_path, model, [lambda it: it(X)] * 3)
+    with watched("cuda", model), subject.apply() if has_plan else offsim.apply(model, memory=4 * LAYER):
+        check(model, plain)
+        is_counting = True
+        assert_close(model(X), plain(X))
+    assert [layer.calls.tolist() for layer in model] == [[2] * 4096] * 8
+
+
 @pytest.mark.parametrize(
     "forward", [count_by_extension, count_by_a_kept_address, count_by_the_data_of_a_view]
 )

@@ -1,6 +1,7 @@
 """offsim.apply with a reader thread: on the CPU, and behind a fake GPU that judges races by order alone."""
 
 import gc
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -193,6 +194,19 @@ def test_a_model_that_is_dropped_takes_its_reader_along(subject):
     gc.collect()
     thread.join(60)
     assert not thread.is_alive()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_is_told_that_it_has_no_reader(subject):
+    def call():
+        with pytest.raises(offsim.UnavailableError, match="fork"):
+            subject.model(X)
+
+    with subject.apply("cpu", **STAGED):
+        child = multiprocessing.get_context("fork").Process(target=call, daemon=True)
+        child.start()
+        child.join(60)
+    assert child.exitcode == 0
 
 
 def test_python_exits_cleanly_with_reads_queued_and_serves_a_thread_that_outlives_the_main_one(subject):

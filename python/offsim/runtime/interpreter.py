@@ -240,6 +240,12 @@ class Interpreter:
     def private_slot(self, weight: Weight) -> Slot:
         return Slot(weight.layout, self._device.allocate(weight.layout.nbytes, COMPUTE), is_private=True)
 
+    def take_snapshot(self, weight: Weight) -> None:
+        """Of one that is bound, and may now be written without a sign."""
+        if weight.snapshot is None and weight.slot:
+            with self.unobserved():
+                weight.snapshot = self.private_slot(weight).bytes().copy_(weight.slot.bytes())
+
     def release(self, weight: Weight) -> None:
         """Sends a weight home, unless that would lose a write or part it from a view."""
         slot, home = weight.slot, weight.home

@@ -83,8 +83,7 @@ class Loans:
             self.borrow(weight)
         if weight.slot.is_private:
             self._hold(weight)
-        if weight.snapshot is None:
-            weight.snapshot = self._interpreter.private_slot(weight).bytes().copy_(weight.slot.bytes())
+        self._interpreter.take_snapshot(weight)
         weight.address_uses.append(AddressUse(token := Token(), module))
         return weight, token
 

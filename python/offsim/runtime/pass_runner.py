@@ -168,10 +168,15 @@ class PassRunner:
 
     @contextmanager
     def using_unseen(self, weights: list[Weight]) -> Iterator[None]:
-        """For a module in which no operator reads its weights. It may hand them to a C++ extension."""
+        """For weights that no operator reads. Their module may hand them to a C++ extension."""
         with self.loans.holding(weights):
+            for weight in weights:
+                if weight in self.interpreter.bound:
+                    self.interpreter.take_snapshot(weight)
             yield
-            self.find_unseen_writes(weights)
+            for weight in weights:
+                if weight in self.interpreter.bound and not weight.address_uses and weight.was_written():
+                    torch.autograd.graph.increment_version(weight.tensor)
 
     def find_unseen_writes(self, weights: list[Weight]) -> None:
         for weight in weights:

@@ -183,6 +183,8 @@ class Reader:
             self._held.popleft()[1]()
 
     def _wait_for(self, read: int) -> None:
+        if not self._thread.is_alive() and not self._is_closed:
+            raise UnavailableError("a plan's reader thread does not survive a fork; apply the plan after it")
         with self._lock:
             self._changed.wait_for(lambda: self._ended >= read or self._is_closed)
 

@@ -9,7 +9,7 @@ from offsim.errors import InputError
 from offsim.files import Json
 from offsim.recorder.recording import OTHER_ENTRIES
 from offsim.runtime.casting import casting_hook
-from offsim.runtime.contents import Contents
+from offsim.runtime.contents import KNOWN_LIBRARIES, Contents, library_of
 from offsim.runtime.fetching.fetcher import Fetcher
 from offsim.runtime.hooks import Handler, Region, region_of, regions_below
 from offsim.runtime.matching import ADAPTER, Match
@@ -29,7 +29,7 @@ class Site:
     marker: int | None = None  # the module's id, if the program follows its calls
     regions: list[Region] = field(default_factory=list)  # through which its compiled code is entered
     ordinary: list[Tensor] | None = None  # what compiled or quantised code must find on the device
-    unseen: list[Weight] = field(default_factory=list)  # its weights, if no operator reads any of them
+    unseen: list[Weight] = field(default_factory=list)  # weights that it may hand to a C++ extension
     casting: Any | None = None  # diffusers' hook
     fetches: list[Handler] = field(default_factory=list)  # what brings it, or its experts, to the device
 
@@ -77,7 +77,9 @@ class Sites:
         self._add_special_modules()
         called = {marker[0] for it in routines for marker, _ in it.steps}
         fetched = {weight for layer in fetcher.layers for weight in layer.all_weights()}
-        self._add_unread_modules(called, {found.weights[tensor] for tensor in program.read} | fetched)
+        unseen = set(lowered.get("given_to_extensions", ()))
+        read = {weight for tensor in program.read if (weight := found.weights[tensor]).name not in unseen}
+        self._add_unread_modules(called, read | fetched)
         for module, handler in fetcher.handlers(index):
             if id(module) not in self._compiled:
                 self._site(module, "forward").fetches.append(handler)
@@ -116,9 +118,13 @@ class Sites:
     def _add_unread_modules(self, called: set[int], read: set[Weight]) -> None:
         for index in sorted(called & self._found.modules.keys()):
             module = self._found.modules[index]
+            if module._modules or id(module) in self._compiled:
+                continue
             weights = self._weights_among(list(module.parameters(recurse=False)))
-            is_unread = read.isdisjoint(weights) and not all(weight.is_fixed for weight in weights)
-            if is_unread and not module._modules and id(module) not in self._compiled:
+            if library_of(module) not in KNOWN_LIBRARIES:
+                weights += self._weights_among(list(module.buffers(recurse=False)))
+                weights = [weight for weight in weights if weight not in read]
+            if read.isdisjoint(weights) and not all(weight.is_fixed for weight in weights):
                 self._site(module, "forward").unseen = weights
 
     def _weights_among(self, tensors: list[Tensor]) -> list[Weight]:

@@ -16,6 +16,7 @@ from offsim.recorder.fused_experts import TOP_K_NAMES
 from offsim.recorder.generation import TOKEN_ARGUMENTS
 from offsim.recorder.inventory import without_compile_wrapper
 from offsim.runtime.casting import diffusers_hooks
+from offsim.runtime.contents import library_of
 from offsim.runtime.hooks import region_of
 from offsim.runtime.quantized import class_of
 
@@ -161,10 +162,6 @@ def fingerprint(root: nn.Module) -> str:
                 if weight is not None:
                     lines.append(f"{key} {class_of(weight).__name__} {weight.dtype} {tuple(weight.shape)}")
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
-
-
-def library_of(module: nn.Module) -> str:
-    return type(module).__module__.partition(".")[0]
 
 
 def _libraries_of(root: nn.Module) -> list[str]:

@@ -21,13 +21,13 @@ from offsim.recorder.operators import OperatorMode
 from offsim.recorder.tensors import tensors_in, written_arguments
 from offsim.recorder.trace import Trace
 from offsim.runtime.addresses import state_of
-from offsim.runtime.automatic.call_shapes import CallShape, cache_lengths, library_of, tensors_of
+from offsim.runtime.automatic.call_shapes import CallShape, cache_lengths, tensors_of
 from offsim.runtime.automatic.expert_reads import ExpertReads
 from offsim.runtime.automatic.limits import Limits
 from offsim.runtime.automatic.process_state import recording_state
-from offsim.runtime.automatic.recordings import Form, RecordedPass
+from offsim.runtime.automatic.recordings import EXTENSION, Form, RecordedPass
 from offsim.runtime.casting import diffusers_hooks
-from offsim.runtime.contents import Contents
+from offsim.runtime.contents import KNOWN_LIBRARIES, Contents, library_of
 from offsim.runtime.device import COMPUTE
 from offsim.runtime.hooks import regions_below
 from offsim.runtime.installation import Installation, Invocation
@@ -37,8 +37,7 @@ from offsim.runtime.weights import Weight
 
 # Stands for a kernel that the dispatcher does not see, such as Triton's or a C++ extension's.
 UNSEEN_KERNEL = Kernel("unseen", "elementwise", "uint8", (1,), 0, 1, False, None)
-# Their layers write to weights only through PyTorch's operators.
-KNOWN_LIBRARIES = "torch", "diffusers", "transformers", "peft", "bitsandbytes", "torchao"
+EXTENSION_KERNEL = Kernel(EXTENSION, "elementwise", "uint8", (1,), 0, 1, False, None)
 
 
 class FirstPass:
@@ -151,7 +150,8 @@ class FirstPass:
                 read = {name for step in steps if step[0] == "kernel" for name in step[2]}
                 unseen = [name for name in names if name not in read]
                 if unseen and is_whole:
-                    trace.steps.append(("kernel", UNSEEN_KERNEL, unseen))
+                    may_write = not is_known and not self._is_in_block
+                    trace.steps.append(("kernel", EXTENSION_KERNEL if may_write else UNSEEN_KERNEL, unseen))
                 elif unseen:
                     self.unfollowed.update(weight.name for weight in self._weights_of(unseen))
                 self._runner.find_unseen_writes(self._weights_of(unseen if is_known else names))

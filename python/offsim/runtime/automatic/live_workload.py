@@ -112,6 +112,15 @@ class Tables:
                 layers[name.rpartition(".")[0]] += sum(tensors[it]["bytes"] for it in ids[name])
         return max(layers.values(), default=0)
 
+    def snapshot_bytes(self, recorded: RecordedPass) -> int:
+        """Of the copy of a layer's weights that shows whether an extension has written to them."""
+        index = self._index[recorded.form.component]
+        tensors, ids = self._components[index]["tensors"], self._ids[index]
+        layers = (
+            [it for name in names for it in ids.get(name, ())] for names in recorded.given_to_extensions
+        )
+        return max((sum(tensors[it]["bytes"] for it in layer) for layer in layers), default=0)
+
     def routing(self, passes: Iterable[RecordedPass]) -> Json:
         """The planner's option for it. A pass that left out members of a list will call others next time."""
         modules = self._components[0]["modules"] if len(self._components) == 1 else []

@@ -9,7 +9,7 @@ from functools import partial
 
 from offsim.errors import InputError
 from offsim.policies.policy import Policy
-from offsim.policies.turn import COPY_BACK, DROP, MOST_STREAMS, RUN_ON_CPU, UPLOAD, WAIT, Unit
+from offsim.policies.turn import COPY_BACK, DROP, RUN_ON_CPU, UPLOAD, WAIT, Unit, check_stream, checked_index
 from offsim.runtime.fetching.pool import Key, Pool
 
 Loads = Mapping[int, int]  # the tokens of each chosen expert, the lowest expert first
@@ -109,14 +109,11 @@ class PolicyMover(Mover):
         self._policy.leave(self._units[key])
 
     def index_of(self, unit: Unit) -> int:
-        if type(unit) is not Unit or not 0 <= unit.index < len(self.units):
-            raise TypeError(f"{unit!r} is not one of self.units")
-        return unit.index
+        return checked_index(self.units, unit)
 
     def move(self, kind: int, unit: Unit, stream: int = 0, blocking: bool = False) -> int:
         key = self._keys[self.index_of(unit)]
-        if stream != 0 and stream not in range(MOST_STREAMS):
-            raise ValueError(f"stream is {stream!r}; give a whole number below {MOST_STREAMS}")
+        check_stream(stream)
         if kind == UPLOAD:
             self.pool.upload_beside(key, int(stream), blocking)
         elif kind == WAIT:
