@@ -77,6 +77,8 @@ def test_tied_weights_buffers_and_weights_read_without_their_owner_stream(name, 
         {"pageable": ["blocks.0"], "disk": ["blocks.1"], "groups": [["blocks.1"]]},
         {"pageable": ["blocks.0"], "disk": ["blocks.1"], "staging": False},
         {"resident": "*"},
+        {"pooled": True, "depth": 1},
+        {"turns": [["blocks.0"], ["blocks.1"], ["blocks.1", "blocks.2"]]},
     ],
     ids=str,
 )
@@ -175,6 +177,21 @@ def test_passes_beyond_the_planned_ones_return_to_the_steady_state(tmp_path):
             gpu.take_log()
             subject.check(subject.calls[0])
             assert gpu.log == steady
+
+
+@pytest.mark.parametrize(("steps", "kept"), [(12, 24), (4, 18)])
+def test_layers_go_on_taking_turns_beyond_the_planned_passes(steps, kept, tmp_path):
+    """One of six stays after each pass, or after three in four where the whole stage has to repeat."""
+    x = torch.randn(1, 8)
+    subject = Subject(
+        tmp_path, nn.Sequential(*(nn.Linear(8, 8) for _ in range(6))), [lambda it: it(x)] * steps
+    )
+    with subject.on_fake_gpu() as gpu, subject.apply(turns=[[str(it)] for it in range(6)], depth=0):
+        subject.check(*subject.calls[:1] * 16)
+        gpu.take_log()
+        subject.check(*subject.calls[:1] * 24)
+        assert len(uploads(gpu.log)) == 24 * 6 - kept
+        assert all(entry[2] == 1 for entry in gpu.log if entry[0] == "upload")  # on the copy stream
 
 
 def test_a_real_flux_pipeline_finds_the_device_and_makes_the_same_image(tmp_path):

@@ -74,6 +74,8 @@ def readers():
         {"read_ahead": LAYER_BYTES, "depth": 0},
         {"read_ahead": "1MiB", "arena": False, "buffer": "8KiB"},
         {"stage_resident": ["1"], "groups": [["4", "5"]]},
+        {"pooled": True},
+        {"turns": [["0"], ["1", "2"], ["5"]]},
     ],
     ids=str,
 )
@@ -92,6 +94,16 @@ def test_staged_weights_arrive_from_pinned_memory_with_no_race(decisions, subjec
     with subject.apply("cpu", **plan):
         assert is_exact(subject, passes=9)
     assert readers() == []
+
+
+@pytest.mark.usefixtures("any_pace")
+@pytest.mark.parametrize("ring_bytes", [1, LAYER_BYTES])
+def test_a_group_larger_than_the_ring_passes_it_by(ring_bytes, subject):
+    plan = STAGED | {"groups": [["4", "5"]], "read_ahead": ring_bytes}
+    with subject.on_fake_gpu() as gpu, subject.apply(**plan):
+        subject.check()
+        assert ("upload", 2 * LAYER_BYTES, 1, False, False) in gpu.log
+        subject.check()
 
 
 def test_the_fake_gpu_notices_a_read_that_does_not_wait_for_room(subject, monkeypatch):

@@ -35,6 +35,7 @@ PLANS = [
     {"pageable": ["blocks.0"], "disk": ["blocks.1"], "groups": [["blocks.1"]]},
     {"policy": "prefetch"},
     {"pageable": ["blocks.0", "embed"], "disk": ["blocks.1", "blocks.2"], "read_ahead": 1000},
+    {"pooled": True, "turns": [["blocks.0"], ["blocks.1", "embed"]], "disk": "*", "read_ahead": 300},
 ]
 VIEWS = [lambda it: it.data, lambda it: it.detach(), lambda it: it[1:], lambda it: it.detach().data[:2]]
 

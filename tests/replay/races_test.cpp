@@ -126,6 +126,17 @@ TEST_CASE("a reader that does not wait for room overwrites what a lagging upload
   CHECK_FALSE(unsafe.outputs_match);
 }
 
+TEST_CASE("turns, a shared pool and groups larger than the ring match whichever stream lags") {
+  const Workload workload = equal_blocks(5, "10kB", 0, 6);
+  const std::string members =
+      GENERATE(as<std::string>(), R"("pooled": true)", R"("groups": [["blocks.1", "blocks.2"]])",
+               R"("turns": [["blocks.0"], ["blocks.3"], ["blocks.4"]])");
+  std::string plan = plan_with_reader(GENERATE(9'000, 15'000));
+  plan.insert(1, members + ", ");
+  LaggingBackend backend(GENERATE(Lagging::CopyStreams, Lagging::FirstCopyStream, Lagging::ComputeStream));
+  CHECK(Replayer(backend, workload, preset("ideal")).replay(lower(workload, plan), kOnce).outputs_match);
+}
+
 TEST_CASE("a kernel that reads another expert than the one uploaded changes the output") {
   SplitLayer layer;
   layer.program.bodies.front().reads.front().slices = SlicesId(2);

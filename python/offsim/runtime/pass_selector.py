@@ -62,4 +62,9 @@ class PassSelector:
             first = last - period
             if self.are_neighbours(passes[last - 1], passes[first]):
                 return passes[first + (index - last) % period]
-        return passes[last - 1] if last > 1 and passes[last - 1].calls == passes[last].calls else passes[last]
+        steady = passes[last - 1]
+        if last < 2 or steady.calls != passes[last].calls:
+            return passes[last]
+        if steady.before != steady.after and steady.calls == passes[0].calls:
+            return passes[index % len(passes)]  # the stage is too short to show its layers' turns twice
+        return steady
