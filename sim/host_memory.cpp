@@ -51,6 +51,9 @@ void HostMemory<Device>::allocate(BufferId id, bool in_stream_order) {
   if (buffer.place == Place::Pageable) {
     state_[id] = {.counted = buffer.views_file ? Bytes() : buffer.bytes, .untouched = true};
     pageable_ += state_[id].counted;
+    // The system reclaims a view's pages as it goes, but a RAM smaller than one tensor is not trusted to
+    // work.
+    peak_held_ = std::max(peak_held_, machine_.process_ram + buffer.bytes);
   } else if (buffer.place != Place::Disk) {
     allocate_pinned(buffer, in_stream_order);
   }

@@ -42,7 +42,8 @@ Json rows_of_alike_layers(const Json& layers) {
 std::string placed_layers_text(const Json& placement) {
   std::string text;
   if (!placement["micro_batch"].is_null())
-    text += fmt::format("The prompt runs in batches of {} tokens. ", cell(placement, "micro_batch"));
+    text += fmt::format("The kernels are llama.cpp's, and the prompt runs in batches of {} tokens. ",
+                        cell(placement, "micro_batch"));
   if (placement["pool_bytes"] > 0) {
     text += fmt::format("Cached experts share a pool of {} (eviction {})", cell(placement, "pool_bytes"),
                         cell(placement, "eviction"));
@@ -50,7 +51,10 @@ std::string placed_layers_text(const Json& placement) {
                                                      percent_text(placement["cpu_share"], 0))
                                        : ". ";
   }
-  if (placement["pinned"] == false) text += "Weights in RAM are not pinned.";
+  if (placement.value("pageable_bytes", std::int64_t{0}) > 0)
+    text += fmt::format("{} of weights wait in pageable memory. ", cell(placement, "pageable_bytes"));
+  if (placement.value("disk_bytes", std::int64_t{0}) > 0)
+    text += fmt::format("{} of weights stay in the model's file. ", cell(placement, "disk_bytes"));
   return table_text(rows_of_alike_layers(placement["layers"]), {{"name", "layers"},
                                                                 {"prefill_dense", "prompt: dense"},
                                                                 {"prefill_experts", "prompt: experts"},

@@ -112,9 +112,8 @@ void Sources::upload(const ReadAhead::Name& name, BufferId target, StreamId pool
   }
   if (reader_) reader_->wait_until_idle();  // there is one disk
   if (own.packed) return copy_from(own.packed->buffer);
-  if (!reader_ || group.tensors.size() > 1)
-    return copy_from(read_files(group.tensors, Place::Pageable)->buffer);
-  // One large tensor, such as an embedding, passes the ring by and needs no copy of its own in RAM.
+  if (group.tensors.size() > 1) return copy_from(read_files(group.tensors, Place::Pageable)->buffer);
+  // One tensor goes straight from its mapped file, so a large embedding needs neither a ring nor a copy.
   if (!own.view.valid()) {
     Buffer view = buffer_for(builder_.workload(), group.tensors, Place::Pageable);
     view.views_file = true;

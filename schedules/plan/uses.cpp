@@ -58,6 +58,8 @@ Bytes clear_offset(Bytes start, Bytes size, const std::vector<const Use*>& open)
 bool place_in_laps(std::vector<Use>& uses, Bytes buffer) {
   std::vector<const Use*> open;
   Bytes head;
+  Use* latest = nullptr;
+  bool latest_is_alone = false;  // no other is needed along with it
   std::size_t last_lap = 0;
   bool last_lap_is_free = false;  // nothing from an earlier lap is needed along with it
   for (Use& use : uses) {
@@ -68,10 +70,16 @@ bool place_in_laps(std::vector<Use>& uses, Bytes buffer) {
     if (use.offset + size > buffer) {
       use.offset = clear_offset(Bytes(), size, open);
       if (use.offset + size > buffer) return false;
+      // The lap's last use moves into the waste behind it, if this one then need not wait for it.
+      if (open.empty() && latest != nullptr && latest->offset > Bytes(0) && latest->offset < size &&
+          size + slot_size(latest->bytes) <= buffer && latest_is_alone)
+        latest->offset = size;
       last_lap = &use - uses.data();
       last_lap_is_free = open.empty();
     }
     head = use.offset + size;
+    latest = &use;
+    latest_is_alone = open.empty();
     open.push_back(&use);
   }
   if (!last_lap_is_free) return true;

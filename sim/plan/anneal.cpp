@@ -7,7 +7,8 @@ namespace {
 
 class RandomChanges {
  public:
-  RandomChanges(const Profile& profile, const Allowance& allowance) : profile_(profile) {
+  RandomChanges(const Profile& profile, const Allowance& allowance, std::size_t seed)
+      : profile_(profile), random_(seed) {
     if (std::ranges::any_of(profile.items, &Item::repeats)) moves_.push_back(Move::KeepForPass);
     if (allowance.spills()) moves_.insert(moves_.end(), {Move::Rehouse, Move::SwapHomes, Move::Pace});
   }
@@ -125,7 +126,7 @@ class RandomChanges {
 
   const Profile& profile_;
   std::vector<Move> moves_{Move::Toggle, Move::SwapNear, Move::SwapAny, Move::Regroup};
-  std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): a plan must be the same every time
+  std::minstd_rand random_;
 };
 
 // Places on the device that pass on to the next of the large items, or to the one before, with every pass.
@@ -151,12 +152,13 @@ std::optional<Layout> rotating_layout(const Profile& profile, Layout layout, std
 }  // namespace
 
 void anneal(Candidates& candidates, Layout start, std::size_t steps) {
-  constexpr double kTolerance = 0.3;  // of the time for one item
-  RandomChanges changes(candidates.profile(), candidates.allowance());
+  // Of the time for one item. A large model has too many ways to get worse for more.
+  const double tolerance = start.items.size() <= kFewItems ? 0.3 : 0.03;
+  RandomChanges changes(candidates.profile(), candidates.allowance(), steps);
   const std::optional<Estimate> first = candidates.consider(start);
   if (!first) return;
   double time = first->time;
-  const double heat = kTolerance * time / static_cast<double>(start.items.size());
+  const double heat = tolerance * time / static_cast<double>(start.items.size());
   for (std::size_t step = 0; step < steps; ++step) {
     Layout layout = start;
     changes.apply(layout);

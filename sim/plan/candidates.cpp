@@ -6,11 +6,14 @@ namespace offsim::planning {
 
 Candidates::Candidates(const Profile& profile, const Allowance& allowance, const Machine& machine)
     : profile_(profile), allowance_(allowance), machine_(machine) {
-  const double absent = 1 - allowance.device.real() / std::max(profile.footprint.real(), 1.0);
   const Supply supply =
       supply_of(machine, allowance.host, allowance.host.pinned != Bytes(0) || allowance.ring);
-  floor_ = std::max(profile.pass_time, supply.nanoseconds_for(absent * profile.pass_bytes)) *
-           static_cast<double>(profile.calls);
+  const auto least_pass = [&](Bytes present) {
+    const double absent = 1 - present.real() / std::max(profile.footprint.real(), 1.0);
+    return std::max(profile.pass_time, supply.nanoseconds_for(absent * profile.pass_bytes));
+  };
+  floor_ = static_cast<double>(profile.stages) * least_pass(allowance.lasting) +
+           static_cast<double>(profile.calls - profile.stages) * least_pass(allowance.device);
 }
 
 std::optional<Estimate> Candidates::consider(const Layout& layout) {
@@ -26,7 +29,7 @@ std::optional<Estimate> Candidates::consider(const Layout& layout) {
 }
 
 bool Candidates::is_settled() const {
-  constexpr double kNegligible = 3e-4;
+  constexpr double kNegligible = 1e-3;
   return profile_.items.size() > kFewItems && is_within(kNegligible);
 }
 

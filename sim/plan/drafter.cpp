@@ -118,12 +118,7 @@ const std::vector<Lean>& Drafter::lean() const {
 
 std::optional<Plan> Drafter::draft(DraftOptions& options, Bytes memory, Effort effort) const {
   Bytes fixed;
-  for (const Profile& profile : profiles_) {
-    fixed += profile.fixed_footprint;
-    // With less RAM, the system would drop a mapped item's first pages before it has read the last.
-    const auto is_too_large = [&](const Item& item) { return host_.ram && item.bytes > *host_.ram; };
-    if (std::ranges::any_of(profile.items, is_too_large)) return std::nullopt;
-  }
+  for (const Profile& profile : profiles_) fixed += profile.fixed_footprint;
   // The residents and a buffer are each rounded up.
   const Bytes rounding = machine_.caching_allocators ? kArenaGrain * 2 : Bytes();
   const std::vector<MemoryDemand> demands = demands_of(options, memory - fixed - rounding);

@@ -1,6 +1,5 @@
 #include "offsim/sim/plan/homes.hpp"
 
-#include <array>
 #include <limits>
 #include <span>
 
@@ -25,41 +24,54 @@ Rooms rooms_beside(Bytes ring, const Allowance& allowance) {
   return {pinned - paid, ram - paid, allowance.ring.value_or(paid)};
 }
 
-// Gives `home` to as many homeless groups as `room` holds: those that ask for it, then the others that move
-// in every pass, then the rest.
-void house(const Layout& layout, Home home, Bytes& room, Grouping& grouping) {
-  std::array<std::vector<std::size_t>, 2> others;
+// Moves a group to a better home if that has room.
+bool move_in(std::size_t group, Home home, Rooms& rooms, Grouping& grouping) {
+  const Bytes bytes = grouping.sized[group].bytes;
+  const Bytes ram = grouping.homes[group] == Home::Disk ? bytes : Bytes();
+  const Bytes pinned = home == Home::Pinned ? bytes : Bytes();
+  if (ram > rooms.ram || pinned > rooms.pinned) return false;
+  rooms.ram -= ram;
+  rooms.pinned -= pinned;
+  grouping.homes[group] = home;
+  return true;
+}
+
+void fill_home(Home from, Home to, bool kept, Rooms& rooms, Grouping& grouping) {
+  std::vector<std::size_t> groups;
+  std::vector<Bytes> sizes;
   for (std::size_t group = 1; group < grouping.sized.size(); ++group) {
-    if (grouping.homes[group] != Home::Disk) continue;
-    const SizedGroup& sized = grouping.sized[group];
-    const bool kept = sized.keep == Keep::Stage;
-    if (!kept && layout.items[grouping.first_items[group]].home <= home && sized.bytes <= room) {
-      grouping.homes[group] = home;
-      room -= sized.bytes;
-    } else {
-      others.at(kept).push_back(group);
-    }
+    if (grouping.homes[group] != from || (grouping.sized[group].keep == Keep::Stage) != kept) continue;
+    groups.push_back(group);
+    sizes.push_back(grouping.sized[group].bytes);
   }
-  for (const std::vector<std::size_t>& groups : others) {
-    std::vector<Bytes> sizes;
-    sizes.reserve(groups.size());
-    for (const std::size_t group : groups) sizes.push_back(grouping.sized[group].bytes);
-    const std::vector<bool> inside = spread_into(sizes, room);
-    for (std::size_t index = 0; index < groups.size(); ++index) {
-      if (!inside[index]) continue;
-      grouping.homes[groups[index]] = home;
-      room -= sizes[index];
-    }
+  const std::vector<bool> inside = spread_into(sizes, to == Home::Pinned ? rooms.pinned : rooms.ram);
+  for (std::size_t index = 0; index < groups.size(); ++index) {
+    if (inside[index]) move_in(groups[index], to, rooms, grouping);
   }
 }
 
-// A group on disk that does not pass through the ring is gathered in RAM first; see Sources::upload.
+// Groups that ask for a home come first, then the others that move in every pass. Returns the RAM that is
+// left.
+Bytes house(const Layout& layout, Rooms rooms, Grouping& grouping) {
+  std::ranges::fill(grouping.homes, Home::Disk);
+  for (std::size_t group = 1; group < grouping.sized.size(); ++group) {
+    const Home wanted = layout.items[grouping.first_items[group]].home;
+    if (grouping.sized[group].keep == Keep::Stage || wanted == Home::Disk) continue;
+    if (!move_in(group, wanted, rooms, grouping)) move_in(group, Home::Pageable, rooms, grouping);
+  }
+  for (const bool kept : {false, true}) {
+    fill_home(Home::Disk, Home::Pageable, kept, rooms, grouping);
+    fill_home(Home::Pageable, Home::Pinned, kept, rooms, grouping);
+  }
+  return rooms.ram;
+}
+
+// Tensors on disk that move together and pass the ring by are gathered in RAM first; see Sources::upload.
 Bytes largest_temporary(const Grouping& grouping) {
   Bytes largest;
   for (std::size_t group = 1; group < grouping.sized.size(); ++group) {
     const Bytes bytes = grouping.sized[group].bytes;
-    const bool is_viewed = grouping.ring > Bytes(0) && grouping.tensors[group] == 1;
-    if (grouping.homes[group] == Home::Disk && bytes > grouping.ring && !is_viewed)
+    if (grouping.homes[group] == Home::Disk && bytes > grouping.ring && grouping.tensors[group] > 1)
       largest = std::max(largest, bytes);
   }
   return largest;
@@ -80,16 +92,10 @@ void choose_homes(const Layout& layout, const Allowance& allowance, Grouping& gr
   const Rooms rooms = rooms_beside(layout.ring.value_or(largest * 2), allowance);
   grouping.ring = rooms.ring;
   for (Bytes reserve;;) {
-    const Bytes ram = std::max(rooms.ram - reserve, Bytes());
-    const Bytes pinned = std::min(rooms.pinned, ram);
-    Bytes room = pinned;
-    house(layout, Home::Pinned, room, grouping);
-    room += ram - pinned;
-    house(layout, Home::Pageable, room, grouping);
+    const Bytes room = house(layout, {rooms.pinned, std::max(rooms.ram - reserve, Bytes())}, grouping);
     const Bytes temporary = largest_temporary(grouping);
     if (temporary <= reserve + room) return;
     reserve = temporary;
-    std::ranges::fill(grouping.homes, Home::Disk);
   }
 }
 

@@ -85,11 +85,22 @@ std::optional<Trial> PlanBuilder::best_offloaded(Bytes memory, Effort effort) co
   const auto vary = [&](const auto& change) {
     DraftOptions options = first;
     change(options);
-    if (can_gain()) attempt(options, screening);
+    if (can_gain())
+      attempt(options, screening, options.packings == first.packings ? 1 : 1 + kWorthTightening);
   };
   if (profiles.size() > 1 && effort == Effort::Thorough) {
     for (const std::int64_t items : {1, 8})
       vary([&](DraftOptions& options) { options.buffer_items = items; });
+  }
+  // With too little room to spare, the allocator gives up its cache in every pass, which stalls the device.
+  const Profile& main = profiles[workload_.stages[workload_.repeated_stage].component.index];
+  const Bytes slack = main.activations.roomy - main.activations.least;
+  for (const std::int64_t fraction : {16, 4, 2}) {
+    if (effort == Effort::Quick || slack <= Bytes(0)) break;
+    vary([&](DraftOptions& options) {
+      std::ranges::fill(options.packings, Packing::Tight);
+      options.device_reserve[main.component.index] = Bytes(slack.count() / fraction);
+    });
   }
   const auto is_repeated = [](const Profile& profile) { return profile.calls > profile.stages; };
   if (first.mapped && std::ranges::count_if(profiles, is_repeated) > 1)

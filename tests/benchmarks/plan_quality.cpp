@@ -1,45 +1,64 @@
-// How far plans for full-size transformers are from their lower bound, and how the planner's time grows.
+// How far the plans for the catalog's diffusion pipelines are from their lower bound, under each kind of
+// limit.
 
 #include <benchmark/benchmark.h>
 #include <fmt/format.h>
 
-#include <map>
+#include <algorithm>
+#include <optional>
 #include <string>
+#include <vector>
 
+#include "offsim/core/parallel.hpp"
+#include "offsim/core/statistics.hpp"
 #include "offsim/sim/plan/planner.hpp"
 #include "offsim/workloads/load.hpp"
 
 namespace offsim {
 namespace {
 
-void plan_gap(benchmark::State& state, const Workload& workload, const Machine& machine) {
+// Shares of the weights of the repeated stage.
+struct Limits {
+  double memory = 0;  // beyond the smallest budget
+  std::optional<double> ram;
+  std::optional<double> pinned;
+};
+
+// None where there is no plan, as for weights that loading converts in more RAM than there is.
+std::optional<double> gap_within(const Workload& workload, Machine machine, const Limits& limits) {
+  Bytes weights;
+  for (const TensorId tensor :
+       workload.components[workload.stages[workload.repeated_stage].component].tensors)
+    weights += workload.tensors[tensor].bytes;
+  const auto share = [&](double part) { return Bytes::rounded(part * weights.real()); };
+  machine.ram.reset();
+  machine.device_memory = Bytes(1);
+  machine.device_memory = find_plan(workload, machine).needs.memory.value() + share(limits.memory);
+  if (limits.ram) machine.ram = machine.system_ram + machine.process_ram + share(*limits.ram);
+  if (limits.pinned) machine.pinned_limit = share(*limits.pinned);
+  const PlanOutcome outcome = find_plan(workload, machine);
+  if (!outcome.plan) return std::nullopt;
+  return 100 * (outcome.prediction.step.real() / outcome.bound.step.real() - 1);
+}
+
+void plan_gaps(benchmark::State& state, const char* gpu, const Limits& limits) {
+  const std::vector<std::string> names{"flux-dev",      "flux-kontext", "flux2-dev",  "hidream-i1",
+                                       "hunyuan-video", "ltx-2",        "qwen-image", "sd15",
+                                       "sdxl",          "wan-14b",      "wan22-a14b", "z-image-turbo"};
   while (state.KeepRunning()) {
-    const PlanOutcome outcome = find_plan(workload, machine);
-    if (!outcome.plan) return state.SkipWithError("no plan fits");
-    state.counters["step_s"] = to_seconds(outcome.prediction.step);
-    state.counters["bound_s"] = to_seconds(outcome.bound.step);
-    state.counters["gap_pct"] = 100 * (outcome.prediction.step.real() / outcome.bound.step.real() - 1);
+    std::vector<std::optional<double>> found(names.size());
+    for_each_in_parallel(names.size(), [&](std::size_t index) {
+      found[index] = gap_within(load_workload(names[index]), preset(gpu), limits);
+    });
+    std::vector<double> gaps;
+    for (std::size_t index = 0; index < names.size(); ++index) {
+      if (found[index]) state.counters[names[index]] = gaps.emplace_back(*found[index]);
+    }
+    state.counters["median_pct"] = median(gaps);
+    state.counters["plans"] = static_cast<double>(gaps.size());
+    state.counters["within_5_pct"] =
+        static_cast<double>(std::ranges::count_if(gaps, [](double gap) { return gap <= 5; }));
   }
-}
-
-void add_plan_gap(const std::string& name, const Workload& workload, const char* gpu, int link,
-                  Bytes memory) {
-  Machine machine = preset(gpu);
-  set_link(machine, fmt::format("{}GB/s", link));
-  machine.device_memory = memory;
-  benchmark::RegisterBenchmark(
-      name.c_str(), [&workload, machine](benchmark::State& state) { plan_gap(state, workload, machine); })
-      ->Iterations(1)
-      ->Unit(benchmark::kMillisecond);
-}
-
-Workload uneven_layers(int layers) {
-  std::string table = "name,bytes,compute_ms\n";
-  for (int layer = 0; layer < layers; ++layer)
-    table += fmt::format("blocks.{},{}MiB,{}\n", layer, 16 + 8 * (layer % 7), 0.5 + 0.25 * (layer % 5));
-  Workload workload = parse_layer_table(table, "table.csv");
-  set_steps(workload, 50);
-  return workload;
 }
 
 }  // namespace
@@ -49,20 +68,15 @@ int main(int argc, char** argv) {
   using namespace offsim;
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
-  std::map<std::string, Workload> workloads;
-  for (const char* model : {"flux-dev", "wan-14b", "hunyuan-video"}) {
-    const Workload& workload = workloads[model] = load_workload(std::string(model) + "/transformer");
-    for (const char* gpu : {"rtx-4090", "h100"}) {
-      for (const int link : {12, 24, 55}) {
-        for (const int memory : {8, 12, 16, 20})
-          add_plan_gap(fmt::format("gap/{}/{}/{}GB/s/{}GiB", model, gpu, link, memory), workload, gpu, link,
-                       kGiB * memory);
-      }
+  const std::vector<std::pair<const char*, Limits>> grid{
+      {"memory_0", {0}},      {"memory_10", {0.1}},   {"memory_40", {0.4}},
+      {"ram_30", {0.1, 0.3}}, {"ram_70", {0.1, 0.7}}, {"pinned_10", {.memory = 0.1, .pinned = 0.1}}};
+  for (const char* gpu : {"rtx-4090", "h100"}) {
+    for (const auto& [name, limits] : grid) {
+      benchmark::RegisterBenchmark(fmt::format("gap/{}/{}", gpu, name).c_str(), plan_gaps, gpu, limits)
+          ->Iterations(1)
+          ->Unit(benchmark::kSecond);
     }
-  }
-  for (const int layers : {570, 5700}) {
-    const std::string name = fmt::format("layers/{}", layers);
-    add_plan_gap(name, workloads[name] = uneven_layers(layers), "rtx-4090", 24, kGiB + kMiB * 16 * layers);
   }
   benchmark::RunSpecifiedBenchmarks();
 }

@@ -105,10 +105,10 @@ TEST_CASE("reads for blocks that a step cache then skips are dropped safely") {
   CHECK(count_all_passes(program).h2d_bytes == count_all_passes(lower_plan(workload, plan)).h2d_bytes);
 }
 
-TEST_CASE("a tensor that is larger than the ring goes straight from its file, and takes no RAM") {
-  const Prediction run = predict(blocks(6, 10, 1, 2), plan_reading("disk", 9), machine_with_slow_disk(9));
+TEST_CASE("a tensor that is larger than the ring goes straight from its file, and takes no RAM beside it") {
+  const Prediction run = predict(blocks(6, 10, 1, 2), plan_reading("disk", 9), machine_with_slow_disk(10));
   CHECK(run.hazards.empty());
-  CHECK(run.timing.stage_peak_host.front() == kMB * 9);
+  CHECK(run.timing.peak_host == kMB * 10);
   CHECK(run.timing.total >= kMs * 12 * (20 + 10));
 }
 
