@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <set>
 #include <stdexcept>
@@ -11,6 +12,7 @@
 #include "offsim/core/statistics.hpp"
 #include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
+#include "offsim/schedules/traffic.hpp"
 #include "offsim/sim/plan/plan_code.hpp"
 #include "offsim/sim/plan/plan_search.hpp"
 #include "offsim/workloads/ram_budget.hpp"
@@ -89,11 +91,42 @@ Needs needs_of(const Workload& workload, Machine machine, Bytes margin, const Pl
   return needs;
 }
 
-// A run whose step beats the bound of a narrower scope lies outside that scope.
-StepBound bound_beside(const Workload& workload, const Machine& machine, Bytes margin, Nanoseconds step) {
+// The repeated stage as a runtime with kernels of its own runs it. Leaving out the activations only lowers a
+// bound.
+Workload as_launched(Workload workload, const Program& program) {
+  for (const Kernel& kernel : program.kernels) workload.kernels.add(kernel);
+  std::vector<PassId>& passes = workload.stages[workload.repeated_stage].passes;
+  passes.clear();
+  std::map<BodyId, PassId> known;
+  for (const Repeat& repeat : program.stages[workload.repeated_stage]) {
+    const auto [entry, is_new] = known.try_emplace(repeat.body, PassId(workload.passes.size()));
+    passes.insert(passes.end(), repeat.times, entry->second);
+    if (!is_new) continue;
+    const Body& body = program.bodies[repeat.body];
+    Pass pass;
+    for (const Op& each : body.ops) {
+      const auto* launch = std::get_if<op::Launch>(&each);
+      if (launch == nullptr) continue;
+      step::Run run{launch->kernel};
+      for (const Read& read : reads_of(body, *launch)) {
+        if (read.tensor.valid()) run.reads.push_back(read.tensor);
+      }
+      pass.steps.emplace_back(std::move(run));
+    }
+    workload.passes.add(std::move(pass));
+  }
+  return workload;
+}
+
+// A run whose step beats a bound lies outside that bound's scope, or computes in another type.
+StepBound bound_beside(const Workload& workload, const Machine& machine, Bytes margin, const Trial& trial) {
   const Machine usable = within_margin(machine, margin);
-  const StepBound bound = step_bound(workload, usable);
-  return bound.step <= step ? bound : step_bound(workload, usable, BoundScope::Any);
+  const Nanoseconds step = steady_step(workload, trial.timing.passes);
+  StepBound bound = step_bound(workload, usable);
+  if (bound.step > step) bound = step_bound(workload, usable, BoundScope::Any);
+  if (bound.step > step && !trial.program->kernels.empty() && !workload.decoder)
+    bound = step_bound(as_launched(workload, *trial.program), usable, BoundScope::Any);
+  return bound;
 }
 
 // The budget from which every weight is resident.
@@ -169,7 +202,7 @@ PlanOutcome find_plan(const Workload& workload, const Machine& machine, const Pl
   outcome.plan = best->plan;
   outcome.program = best->program;
   outcome.prediction = planning::safe_prediction(workload, machine, *best);
-  outcome.bound = planning::bound_beside(workload, machine, outcome.margin, outcome.prediction.step);
+  outcome.bound = planning::bound_beside(workload, machine, outcome.margin, *best);
 
   const auto is_runnable = [&](const Plan& plan) {
     return !code_for_plan(workload, machine, plan).why_not_runnable;
@@ -203,7 +236,7 @@ std::vector<FrontierPoint> find_frontier(const Workload& workload, const Machine
     if (const std::optional<planning::Trial> trial = search.best(memory, planning::Effort::Quick)) {
       const Nanoseconds step = steady_step(workload, trial->timing.passes);
       const StepBound bound =
-          planning::bound_beside(workload, planning::with_device_memory(machine, memory), margin, step);
+          planning::bound_beside(workload, planning::with_device_memory(machine, memory), margin, *trial);
       found[index] = {
           memory,     trial->timing.total,       step,
           bound.step, trial->timing.peak_device, planning::decoding_rate(workload, trial->timing)};

@@ -53,6 +53,22 @@ def test_flux_is_within_3_percent_of_its_bound_where_copy_and_compute_are_even()
     assert (22.16 - 16) * GIB / 12e9 < plan["bound_s"] <= plan["step_s"] <= 1.03 * plan["bound_s"]
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        "flux-dev --gpu rtx-4090 --memory 3445MiB",  # the VAE leaves no room for a buffer
+        "qwen-image --gpu rtx-4090 --memory 5400MiB",  # the VAE fits only in a cached block
+        "flux-dev/transformer --gpu rtx-4090 --memory 8GiB --ram 12GiB",
+        "flux-dev/transformer --gpu h100 --memory 8GiB --pinned 3GB",
+        "flux-dev --gpu t4",  # ComfyUI wins by computing in float16
+    ],
+)
+def test_plans_under_tight_limits_are_within_5_percent_of_a_bound_that_holds(case):
+    plan = result("plan", *case.split(), "--frontier", 0)
+    assert plan["fits"]
+    assert plan["bound_s"] <= plan["step_s"] <= 1.05 * plan["bound_s"]
+
+
 def test_an_impossible_budget_names_one_that_works_and_writes_nothing(tmp_path):
     path = tmp_path / "plan.json"
     path.write_text("an earlier plan")
