@@ -216,6 +216,24 @@ def test_the_command_shows_a_policys_traceback_and_guards_its_file(table, tmp_pa
     assert set(tmp_path.iterdir()) == {table, file}
 
 
+def test_a_files_policy_takes_one_value_for_each_option(table, tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "import offsim\nclass Mine(offsim.Policy):\n"
+        "    def __init__(self, kept=0, wrap=False, names=''):\n"
+        "        self.kept, self.wrap, self.names = kept, wrap, names\n"
+    )
+    checked = offsim.check(table, f"{file}:Mine:wrap,kept=2,names=attn|ff")
+    assert checked.schedule == "Mine:kept=2,wrap=true,names=attn|ff"
+    for settings, said in [
+        ("kept=0..8", "several values"),
+        ("kept=0|8", "several values"),
+        ("wrap=false|true", "several values"),
+        ("kep=2", "'kep'. Its options: kept, wrap, names"),
+    ]:
+        with pytest.raises(offsim.InputError, match=said):
+            offsim.sweep(table, f"{file}:Mine:{settings}", gpu="ideal")
+
+
 def test_a_sweep_tells_policies_apart_and_reports_them(table, tmp_path):
     sweep = offsim.sweep(
         table, [Ahead(0), Ahead(1), Ahead(1), "prefetch"], report=tmp_path / "r.csv", **IDEAL

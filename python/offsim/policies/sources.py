@@ -6,9 +6,11 @@ import ast
 import copy
 import hashlib
 import importlib.util
+import inspect
 import marshal
 import os
 import pickle
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     from offsim._core import Schedule
 
 _GRANULARITIES = ("block", "leaf", "expert")  # as in schedules/policies/scripted.hpp
+_VALUE = r"\s*(-?\d+(\.\d+)?|true|false)\s*"
+_SEVERAL_VALUES = re.compile(rf"{_VALUE}((\.\.|\|){_VALUE})+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -110,12 +114,29 @@ def load_policy(word: str) -> NamedPolicy:
         raise InputError(
             f"{path} has no policy {name!r}; write FILE.py:Class, with one of: {', '.join(classes)}"
         )
-    pairs = (setting.partition("=") for setting in settings.split(",") if setting)
-    (named,) = with_labels(
-        [classes[name](**{key.strip(): _literal(value.strip()) for key, _, value in pairs})]
-    )
+    (named,) = with_labels([classes[name](**_arguments(classes[name], settings))])
     assert isinstance(named, NamedPolicy)
     return named
+
+
+def _arguments(policy: type[Policy], settings: str) -> dict[str, object]:
+    """Spelt as a built-in schedule's options, so a bare name is true."""
+    arguments = {}
+    for setting in filter(str.strip, settings.split(",")):
+        key, equals, value = map(str.strip, setting.partition("="))
+        if _SEVERAL_VALUES.fullmatch(value):  # as text, `false|true` would pass for true
+            raise InputError(
+                f"{policy.__name__}: {key}={value} is several values, and a policy of your own takes one; "
+                "give a schedule for each"
+            )
+        arguments[key] = _literal(value) if equals else True
+    signature = inspect.signature(policy)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        options = ", ".join(signature.parameters) or "none"
+        raise InputError(f"{policy.__name__}: {error}. Its options: {options}") from None
+    return arguments
 
 
 def _literal(text: str) -> object:
