@@ -50,6 +50,9 @@ void refuse_unknown_names(const std::vector<Command>& commands, const std::vecto
     if (word == "--") return;
     const std::string name = word.substr(0, word.find('='));
     if (name.starts_with("--") && std::ranges::count(valid, name) == 0) {
+      // By its spelling the nearest is --ram, which would give a wrong answer without a complaint.
+      if (name == "--vram" && std::ranges::count(valid, "--memory") > 0)
+        throw InputError("unknown option of " + command->name + " \"--vram\"; --memory gives the VRAM");
       throw unknown_name("option of " + command->name, name, valid);
     }
   }

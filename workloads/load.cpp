@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 
 #include "offsim/core/encoding.hpp"
@@ -21,6 +22,16 @@ constexpr std::size_t kTellingHead = 1 << 16;  // bytes, of which the first lett
 bool is_file(std::string_view name) {
   std::error_code ignored;
   return std::filesystem::exists(name, ignored) && !std::filesystem::is_directory(name, ignored);
+}
+
+// Names of models have dots too, as in llama-3.1-70b, so not every ending tells.
+bool is_missing_path(std::string_view name) {
+  constexpr std::array kEndings{".json", ".gz", ".csv", ".gguf", ".safetensors", ".sqlite", ".nsys-rep"};
+  const std::string lower = lowercase(name);
+  std::error_code ignored;
+  return !std::filesystem::exists(name, ignored) &&
+         (name.find_first_of("./~") == 0 ||
+          std::ranges::any_of(kEndings, [&](const char* ending) { return lower.ends_with(ending); }));
 }
 
 Workload load_file(std::string_view path) {
@@ -58,6 +69,7 @@ Workload load_workload(std::string_view name_or_path) {
       return with_mixture(select_component(*whole, name_or_path.substr(slash + 1)));
     }
   }
+  if (is_missing_path(name_or_path)) throw InputError(printable(name_or_path) + ": no such file or folder");
   const bool may_be_on_hub = std::ranges::count(name_or_path, '/') == 1 && !name_or_path.starts_with('/');
   throw InputError(
       fmt::format("no such file, and an {}{}", unknown_name("workload", name_or_path, catalog_names()).what(),

@@ -128,6 +128,13 @@ void set_ram(Machine& machine, const MachineRequest& request) {
   if (*request.ram != kUnlimitedRam) machine.ram = checked_limit(*request.ram, "--ram", machine);
 }
 
+void note_decimal_ram(const MachineRequest& request, Context& context) {
+  constexpr std::int64_t kGB = 1'000'000'000;
+  if (!request.ram || *request.ram == kUnlimitedRam || request.ram->count() % kGB != 0) return;
+  context.note(fmt::format("--ram {0}GB is only {1}; for RAM that is sold as {0} GB, write {0}GiB",
+                           request.ram->count() / kGB, format_bytes(*request.ram)));
+}
+
 void set_cpu(Machine& machine, const MachineRequest& request) {
   if (request.cpu_cores) {
     machine.cpu_cores = static_cast<int>(*request.cpu_cores);
@@ -153,6 +160,7 @@ Machine load(const MachineRequest& request, const Workload& workload, Context& c
   if (request.link) set_link(machine, *request.link);
   if (request.memory) machine.device_memory = checked_limit(*request.memory, "--memory", machine);
   set_ram(machine, request);
+  if (machine.name != "ideal") note_decimal_ram(request, context);
   set_cpu(machine, request);
   if (request.pinned)
     machine.pinned_limit =

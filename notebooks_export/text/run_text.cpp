@@ -139,7 +139,7 @@ std::string diagnosis_text(const Json& result, std::string_view file) {
       has_one_gpu ? "" : ", and copies are summed over them", steps_text(result["step_times"]),
       layer_order_text(result["layer_order"]), copies_text(result), syncs_text(result["host_syncs"]),
       path_text(result["critical_path"], result["gpu_span_s"]));
-  for (const Json& sentence : result["advice"]) text += "- " + sentence.get<std::string>() + "\n";
+  for (const Json& sentence : result["advice"]) text += paragraph("- " + sentence.get<std::string>());
   return result["advice"].empty() ? text + "- No single cause stands out.\n" : text;
 }
 

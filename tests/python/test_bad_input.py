@@ -145,3 +145,27 @@ def test_a_timeline_that_would_fill_the_memory_is_refused(command, tmp_path):
     done = limited([*command.split(), "--steps", 1_000_000], tmp_path, {})
     assert (done.returncode, "limit of 10000000" in done.stderr) == (2, True), done.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["slow.json", "models/Qwen.GGUF", "./my-model/", "../run.json.gz"])
+def test_a_missing_file_is_not_taken_for_a_misspelt_model(name, tmp_path):
+    assert refusal(["show", name], tmp_path) == f"offsim: {name}: no such file or folder\n"
+
+
+def test_a_misspelt_model_with_a_dot_gets_a_suggestion(tmp_path):
+    assert "did you mean flux-dev?" in refusal(["show", "flux.1-dev"], tmp_path)
+
+
+def test_vram_leads_to_memory_and_not_to_ram(tmp_path):
+    message = refusal([*SIMULATE, "--vram=8GiB"], tmp_path)
+    assert "--memory" in message
+    assert "--ram" not in message
+
+
+def test_ram_in_powers_of_ten_gets_a_note(tmp_path):
+    decimal, binary = (
+        limited([*SIMULATE, "--gpu", "rtx-4070", "--ram", size], tmp_path, {}) for size in ("32GB", "32GiB")
+    )
+    assert (decimal.returncode, binary.returncode) == (0, 0)
+    assert "--ram 32GB is only 29.8 GiB" in decimal.stderr
+    assert "--ram" not in binary.stderr

@@ -117,7 +117,7 @@ def test_the_run_script_prints_only_the_result_and_keeps_the_callers_folder(tabl
         ("simulat two-block", "did you mean simulate?"),
         ("simulate two-block", "--schedule is required"),
         ("sweep two-block --memroy 1GiB", "did you mean --memory?"),
-        ("show nothing.csv", "flux-dev, flux-kontext"),
+        ("show nothing", "flux-dev, flux-kontext"),
         ("show bad.csv", 'bad.csv:3: bytes is "12 GBs"'),
         ("show cut.json", "cut.json: not valid JSON"),
         ("sweep two-block --gpu voodoo", "rtx-4090"),

@@ -19,6 +19,13 @@ def advice_of(shown):
     return " ".join(shown["advice"])
 
 
+def test_advice_is_wrapped_like_other_text(tmp_path):
+    trace = serial_offload().save(tmp_path)
+    advice = run("show", trace).stdout.partition("\nAdvice\n")[2]
+    assert max(map(len, advice.splitlines())) <= 110
+    assert advice.split() == " ".join(f"- {each}" for each in result("show", trace)["advice"]).split()
+
+
 def test_uploads_in_the_compute_stream_are_all_exposed(tmp_path):
     shown = result("show", serial_offload().save(tmp_path))
     order = [(row["name"], row["depth"], row["h2d_bytes"], row["kernel_s"]) for row in shown["layer_order"]]
