@@ -51,6 +51,7 @@ class Builder {
   KernelId add_kernel(Kernel kernel);  // one that the workload lacks
   [[nodiscard]] const Kernel& kernel(KernelId id) const { return kernel_of(workload_, program_, id); }
   void mark_native() { program_.native = true; }
+  void mark_uncached(BufferId file) { program_.buffers[file].is_uncached = true; }
   void mark_in_pytorch() { program_.in_pytorch = true; }
   void tally_experts(std::int64_t read, std::int64_t present);  // see Body
   void note(std::string text);

@@ -61,7 +61,8 @@ struct Buffer {
   bool anywhere = false;  // the view takes any free place in `inside`, as from a pool, and has no `offset`
   SlicesId slices;        // it holds only this range of its one tensor
   Contents contents = Contents::Listed;
-  bool views_file = false;  // it is pageable, and its pages are the page cache's
+  bool is_uncached = false;  // a file that is opened with O_DIRECT, past the page cache
+  bool views_file = false;   // it is pageable, and its pages are the page cache's
 };
 
 // Device work whose duration is known, as in a recorded run. It takes its stream and no engine,

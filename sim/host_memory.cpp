@@ -98,7 +98,7 @@ void HostMemory<Device>::copy(const op::HostCopy& copy) {
   if (mapped_.holds(copy.from)) read_mapped(copy.from, from.bytes, copy.stream);
   const Bytes bytes = part.bytes;
   if (to.place == Place::Disk) {
-    files_.access(part);
+    if (!to.is_uncached) files_.access(part);
     work(SpanKind::Disk, "write file", seconds_at(machine_.disk_write_rate, bytes.real()), bytes);
     return;
   }
@@ -112,7 +112,7 @@ void HostMemory<Device>::copy(const op::HostCopy& copy) {
 // safetensors maps a file, so cached pages are only faulted in, unless they must go to pinned memory.
 template <class Device>
 void HostMemory<Device>::read_file(const op::HostCopy& copy, const Buffer& part) {
-  const Bytes missed = files_.access(part);
+  const Bytes missed = program_.buffers[copy.from].is_uncached ? part.bytes : files_.access(part);
   if (mapped_.holds(copy.from)) {
     mapped_.read(copy.from, program_.buffers[copy.from].bytes);
     note_level();

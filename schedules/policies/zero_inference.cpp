@@ -119,7 +119,11 @@ class Coordinator : public Mover {
     keep_for_good(rest());
     for (std::size_t unit = 0; unit < count(); ++unit) {
       // zero.Init copies each parameter into a partition of its own, even an unpinned one.
-      for (Piece& piece : pieces(unit)) piece.host = builder_.host_copy(piece.host, piece.tensors, home_);
+      for (Piece& piece : pieces(unit)) {
+        piece.host = builder_.host_copy(piece.host, piece.tensors, home_);
+        // See open_file in csrc/aio/common/deepspeed_aio_common.cpp.
+        if (home_ == Place::Disk) builder_.mark_uncached(piece.host->buffer);
+      }
     }
   }
   void load() {}

@@ -132,6 +132,13 @@ def test_deepspeeds_config_has_a_batch_size_and_room_on_the_drive_for_the_embedd
     assert "zero.Init" in row["python"]
 
 
+def test_deepspeed_reads_its_files_past_the_page_cache():
+    run = offsim.simulate(
+        "flux-dev/transformer", "zero-inference:device=nvme", steps=3, gpu="rtx-4090", ram="128GiB"
+    )
+    assert run["step_s"] > 0.99 * FLUX_BYTES / 3e9  # the preset's disk
+
+
 def test_a_runtime_that_looks_at_the_card_is_told_its_size():
     assert result("simulate", *BUDGET, "--schedule", "mmgp")["schedule"] == "mmgp:vram=12GiB"
     assert result("sweep", *BUDGET, "--schedule", "mmgp")["rows"][0]["schedule"] == "mmgp:vram=12GiB"
