@@ -6,11 +6,11 @@
 #include <string>
 
 #include "offsim/api/context.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 #include "offsim/workloads/catalog.hpp"
-#include "offsim/workloads/compilation.hpp"
-#include "offsim/workloads/host_class.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/machine.hpp"
+#include "offsim/workloads/machines/host_class.hpp"
 
 namespace offsim {
 

@@ -6,7 +6,7 @@
 #include "offsim/replay/backends.hpp"
 #include "offsim/replay/calibration/calibrate.hpp"
 #include "offsim/replay/scale.hpp"
-#include "offsim/sim/engine.hpp"
+#include "offsim/sim/engine/engine.hpp"
 
 namespace offsim {
 inline namespace api {

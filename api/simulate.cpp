@@ -5,7 +5,7 @@
 #include "offsim/api/plan.hpp"
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
-#include "offsim/schedules/other_paths.hpp"
+#include "offsim/schedules/varying/other_paths.hpp"
 #include "offsim/schedules/waste.hpp"
 
 namespace offsim {

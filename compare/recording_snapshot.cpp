@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "offsim/compare/readers.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 
 namespace offsim::gate {
 namespace {

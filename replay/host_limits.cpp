@@ -13,7 +13,7 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
-#include "offsim/workloads/host_class.hpp"
+#include "offsim/workloads/machines/host_class.hpp"
 
 namespace offsim {
 namespace {

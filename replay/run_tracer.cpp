@@ -1,6 +1,6 @@
 #include "offsim/replay/run_tracer.hpp"
 
-#include "offsim/sim/stalls.hpp"
+#include "offsim/sim/engine/stalls.hpp"
 
 namespace offsim {
 

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "offsim/core/error.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 
 namespace offsim {
 namespace {

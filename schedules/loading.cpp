@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "offsim/workloads/gguf_mix.hpp"
 #include "offsim/workloads/language/decoder.hpp"
+#include "offsim/workloads/quantization/gguf_mix.hpp"
 
 namespace offsim {
 namespace {

@@ -3,7 +3,7 @@
 #include "offsim/core/text.hpp"
 #include "offsim/schedules/policy.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim {
 namespace {

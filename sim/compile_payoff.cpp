@@ -4,7 +4,7 @@
 
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/simulate.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 
 namespace offsim {
 namespace {

@@ -8,13 +8,13 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/schedules/compiled.hpp"
-#include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/other_paths.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 #include "offsim/sim/generation.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/denoisers.hpp"
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 #include "offsim/workloads/recorded_on.hpp"
 
 namespace offsim {

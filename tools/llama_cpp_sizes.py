@@ -1,4 +1,4 @@
-"""Asks the real llama.cpp for the sizes that tests/python/test_gguf.py expects.
+"""Asks the real llama.cpp for the sizes that tests/python/language/test_gguf.py expects.
 
     ./run python tools/llama_cpp_sizes.py FOLDER_OF_ITS_PROGRAMS
 
@@ -68,7 +68,7 @@ def weight_mib(programs: Path, file: Path, mix: str) -> float:
 
 
 def main(programs: Path) -> None:
-    sys.path.insert(0, str(TESTS / "python"))
+    sys.path.insert(0, str(TESTS / "python/support"))
     files, models = map(importlib.import_module, ["gguf_files", "gguf_architectures"])
     version = re.findall(r"version: (.*)", output_of(programs / "llama-fit-params", "--version"))[0]
     sizes: dict[str, Any] = {"build": version, "ctx_size": CONTEXT, "ubatch_size": MICRO_BATCH, "models": {}}

@@ -16,13 +16,13 @@ from typing import Any
 import diffusers
 import transformers
 from diffusers.pipelines import auto_pipeline
-from survey_configs import CHANGES, usual_config
 
 from offsim.catalog import record_config
 from offsim.catalog.build import find_class
 from offsim.catalog.diffusers_inputs import TEXT_WIDTHS
 from offsim.errors import RecordingError
 from offsim.files import Json
+from survey_configs import CHANGES, usual_config
 
 # Of the pipelines that take a prompt, these start from something else too, or make no picture.
 OTHER_TASKS = re.compile(

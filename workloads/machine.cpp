@@ -6,7 +6,7 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
-#include "offsim/workloads/pageable_copy.hpp"
+#include "offsim/workloads/machines/pageable_copy.hpp"
 
 namespace offsim {
 namespace {

@@ -129,7 +129,7 @@ struct Stage {
 struct Compilation;  // compilation.hpp
 struct Decoder;      // language/decoder.hpp
 struct Mixture;      // language/mixture.hpp
-struct Drawing;      // schedules/other_paths.hpp
+struct Drawing;      // schedules/varying/other_paths.hpp
 struct RunOrigin;    // api/load.hpp
 
 struct Workload {

@@ -6,10 +6,10 @@
 #include "offsim/core/json.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/workloads/causal.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/language/language_file.hpp"
 #include "offsim/workloads/load.hpp"
-#include "offsim/workloads/weight_storage.hpp"
+#include "offsim/workloads/quantization/weight_storage.hpp"
 
 namespace offsim {
 namespace {

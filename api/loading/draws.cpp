@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "offsim/core/files.hpp"
-#include "offsim/schedules/other_paths.hpp"
+#include "offsim/schedules/varying/other_paths.hpp"
 #include "offsim/workloads/language/route_files.hpp"
 
 namespace offsim {

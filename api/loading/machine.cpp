@@ -9,9 +9,9 @@
 #include "offsim/replay/calibration/this_computer.hpp"
 #include "offsim/replay/host_limits.hpp"
 #include "offsim/sim/simulate.hpp"
-#include "offsim/workloads/cards.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
-#include "offsim/workloads/ram_rate.hpp"
+#include "offsim/workloads/machines/cards.hpp"
+#include "offsim/workloads/machines/ram_rate.hpp"
 
 namespace offsim {
 inline namespace api {

@@ -7,10 +7,10 @@
 
 #include "offsim/api/loading/recorded_configs.hpp"
 #include "offsim/core/text.hpp"
-#include "offsim/workloads/gguf_mix.hpp"
 #include "offsim/workloads/language/cache_growth.hpp"
 #include "offsim/workloads/language/conversion.hpp"
 #include "offsim/workloads/language/routes.hpp"
+#include "offsim/workloads/quantization/gguf_mix.hpp"
 
 namespace offsim {
 inline namespace api {

@@ -13,7 +13,7 @@
 #include "offsim/workloads/denoisers.hpp"
 #include "offsim/workloads/language/routes.hpp"
 #include "offsim/workloads/load.hpp"
-#include "offsim/workloads/weight_storage.hpp"
+#include "offsim/workloads/quantization/weight_storage.hpp"
 
 namespace offsim {
 inline namespace api {

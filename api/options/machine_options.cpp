@@ -1,6 +1,6 @@
 #include "offsim/api/options/options.hpp"
 #include "offsim/core/files.hpp"
-#include "offsim/workloads/ram_rate.hpp"
+#include "offsim/workloads/machines/ram_rate.hpp"
 
 namespace offsim {
 inline namespace api {

@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "offsim/sim/compile_payoff.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 
 namespace offsim {
 namespace {

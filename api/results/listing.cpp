@@ -1,7 +1,7 @@
 #include "offsim/api/results.hpp"
 #include "offsim/schedules/policy.hpp"
-#include "offsim/workloads/cards.hpp"
 #include "offsim/workloads/catalog.hpp"
+#include "offsim/workloads/machines/cards.hpp"
 
 namespace offsim {
 inline namespace api {

@@ -8,8 +8,8 @@
 #include "offsim/core/text.hpp"
 #include "offsim/workloads/denoisers.hpp"
 #include "offsim/workloads/language/decoder.hpp"
-#include "offsim/workloads/ram_budget.hpp"
-#include "offsim/workloads/ram_rate.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_rate.hpp"
 
 namespace offsim {
 inline namespace api {

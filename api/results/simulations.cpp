@@ -5,7 +5,7 @@
 #include "offsim/api/results/layer_figures.hpp"
 #include "offsim/api/results/outcome.hpp"
 #include "offsim/schedules/label.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 
 namespace offsim {
 inline namespace api {

@@ -3,7 +3,7 @@
 #include "offsim/api/results/layer_figures.hpp"
 #include "offsim/api/results/outcome.hpp"
 #include "offsim/sim/plan/generation_bound.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 
 namespace offsim {
 inline namespace api {

@@ -14,7 +14,7 @@
 
 #include "offsim/core/json.hpp"
 #include "offsim/notebooks_export/traces/feeds.hpp"
-#include "offsim/sim/stalls.hpp"
+#include "offsim/sim/engine/stalls.hpp"
 
 namespace offsim {
 namespace {

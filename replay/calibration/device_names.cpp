@@ -1,6 +1,6 @@
 #include "offsim/replay/calibration/device_names.hpp"
 
-#include "offsim/workloads/cards.hpp"
+#include "offsim/workloads/machines/cards.hpp"
 
 namespace offsim {
 

@@ -13,7 +13,7 @@
 #include "offsim/core/text.hpp"
 #include "offsim/replay/calibration/cpu_probe.hpp"
 #include "offsim/replay/calibration/device_names.hpp"
-#include "offsim/workloads/cards.hpp"
+#include "offsim/workloads/machines/cards.hpp"
 
 namespace offsim {
 namespace {

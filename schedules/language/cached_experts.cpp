@@ -6,7 +6,7 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/schedules/language/expert_cache.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 #include "offsim/workloads/language/routes.hpp"
 
 namespace offsim {

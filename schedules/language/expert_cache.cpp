@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "offsim/schedules/language/eviction_order.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 #include "offsim/workloads/language/routes.hpp"
 
 namespace offsim {

@@ -7,7 +7,7 @@
 #include "offsim/schedules/plan/component_layout.hpp"
 #include "offsim/schedules/plan/sources.hpp"
 #include "offsim/schedules/schedule.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 
 // Everything after the set-up hangs on a module's entry or exit, so hooks can run it on a real model.
 namespace offsim {

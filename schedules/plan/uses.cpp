@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 
 namespace offsim::planning {
 namespace {

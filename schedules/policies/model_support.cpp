@@ -6,8 +6,8 @@
 
 #include "offsim/core/text.hpp"
 #include "offsim/schedules/policies/blocks.hpp"
-#include "offsim/workloads/gguf_mix.hpp"
 #include "offsim/workloads/language/decoder.hpp"
+#include "offsim/workloads/quantization/gguf_mix.hpp"
 
 namespace offsim {
 namespace {

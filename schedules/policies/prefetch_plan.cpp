@@ -6,7 +6,7 @@
 
 #include "offsim/schedules/module_tree.hpp"
 #include "offsim/schedules/policies/blocks.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 
 namespace offsim::prefetch {
 namespace {

@@ -6,7 +6,7 @@
 namespace offsim::vllm {
 
 // The classes of transformers for which vLLM has code that hands its layers to the offloader.
-// tests/python/test_runtime_logs.py holds this to the registry of the release that was run.
+// tests/python/runtimes/test_runtime_logs.py holds this to the registry of the release that was run.
 // clang-format off
 inline constexpr auto kModels = std::to_array<std::string_view>({
     "AXK1ForCausalLM", "AfmoeForCausalLM", "ApertusForCausalLM", "ArceeForCausalLM",

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "offsim/schedules/plan/uses.hpp"
-#include "offsim/sim/caching_allocator.hpp"
+#include "offsim/sim/memory/caching_allocator.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
 
 namespace offsim::planning {

@@ -9,9 +9,9 @@
 #include "offsim/core/text.hpp"
 #include "offsim/schedules/policy.hpp"
 #include "offsim/schedules/schedule.hpp"
-#include "offsim/workloads/compilation.hpp"
-#include "offsim/workloads/gguf_mix.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/language/decoder.hpp"
+#include "offsim/workloads/quantization/gguf_mix.hpp"
 #include "offsim/workloads/recorded_on.hpp"
 
 namespace offsim {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "offsim/schedules/other_paths.hpp"
+#include "offsim/schedules/varying/other_paths.hpp"
 #include "offsim/sim/plan/placed/expert_reads.hpp"
 #include "offsim/workloads/language/routes.hpp"
 

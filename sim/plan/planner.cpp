@@ -10,12 +10,12 @@
 #include "offsim/core/parallel.hpp"
 #include "offsim/core/progress.hpp"
 #include "offsim/core/statistics.hpp"
-#include "offsim/schedules/other_paths.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/schedules/traffic.hpp"
+#include "offsim/schedules/varying/other_paths.hpp"
 #include "offsim/sim/plan/plan_code.hpp"
 #include "offsim/sim/plan/plan_search.hpp"
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim {
 namespace planning {

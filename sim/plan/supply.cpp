@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim::planning {
 

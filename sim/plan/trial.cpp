@@ -4,7 +4,7 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/progress.hpp"
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim::planning {
 

@@ -11,12 +11,12 @@
 
 #include "offsim/api/load.hpp"
 #include "offsim/schedules/schedule.hpp"
-#include "offsim/sim/engine.hpp"
+#include "offsim/sim/engine/engine.hpp"
 #include "offsim/sim/plan/generation_bound.hpp"
 #include "offsim/sim/plan/planner.hpp"
 #include "offsim/sim/sweep.hpp"
 #include "offsim/workloads/load.hpp"
-#include "offsim/workloads/ram_rate.hpp"
+#include "offsim/workloads/machines/ram_rate.hpp"
 #include "peers/peers.hpp"
 
 namespace offsim {

@@ -10,7 +10,7 @@
 #include "offsim/api/load.hpp"
 #include "offsim/sim/plan/generation_bound.hpp"
 #include "offsim/sim/plan/planner.hpp"
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim {
 namespace {

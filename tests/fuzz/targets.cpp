@@ -18,7 +18,7 @@
 #include "offsim/profiler/run_file.hpp"
 #include "offsim/schedules/plan/plan_file.hpp"
 #include "offsim/schedules/schedule.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 #include "offsim/sim/simulate.hpp"
 #include "offsim/workloads/language/gguf_workload.hpp"
 #include "offsim/workloads/language/route_files.hpp"

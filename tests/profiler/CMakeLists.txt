@@ -4,7 +4,7 @@ add_executable(test_profiler ${sources})
 target_link_libraries(test_profiler PRIVATE offsim::profiler offsim::notebooks_export test_support)
 add_test(NAME profiler COMMAND test_profiler "~[cupti]")
 
-# For the stand-in nsys of tests/python/test_trace_export.py.
+# For the stand-in nsys of tests/python/traces/test_trace_export.py.
 if(TARGET offsim_nvtx_submitter)
   add_library(double_nvtx_tool MODULE doubles/nvtx_tool.cpp)
   target_include_directories(double_nvtx_tool SYSTEM PRIVATE ${OFFSIM_NVTX_INCLUDE})
@@ -23,7 +23,7 @@ target_link_libraries(test_profiler PRIVATE offsim_cupti_decoder)
 add_test(NAME cupti_decoder COMMAND test_profiler "[cupti]")
 set_tests_properties(cupti_decoder PROPERTIES SKIP_REGULAR_EXPRESSION "needs an NVIDIA driver")
 
-# Stand-ins for the driver and CUPTI, and a program to record, for tests/python/test_record_command.py.
+# Stand-ins for the driver and CUPTI, and a program to record, for tests/python/traces/test_record_command.py.
 add_library(double_driver SHARED doubles/driver.cpp)
 add_library(double_cupti SHARED doubles/cupti.cpp)
 add_executable(double_program doubles/program.cpp)

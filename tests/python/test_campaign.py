@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from campaign import summary
 
+from campaign import summary
 from command_line import ROOT, run
 
 CAMPAIGN = ROOT / "tools/campaign"

@@ -129,7 +129,7 @@ def test_the_installed_library_is_found_by_cmake_after_it_has_moved(tmp_path, ta
     assert not [file for file in prefix.rglob("*.cmake") if str(ROOT) in file.read_text()]
     shutil.copytree(ROOT / "tests/install", tmp_path / "project")
     shutil.copy(ROOT / "docs/examples/one_ahead.cpp", tmp_path / "project")
-    assert not (prefix / "include/offsim/sim/interpreter.hpp").exists()
+    assert not (prefix / "include/offsim/sim/engine/interpreter.hpp").exists()
     output_of(
         "cmake", "-S", "project", "-B", "out", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path
     )

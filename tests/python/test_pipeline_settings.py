@@ -3,12 +3,12 @@
 import diffusers
 import pytest
 import torch
-from observe_offload.observe import load_weights
-from observe_offload.weight_events import WeightEvents
 from torch import nn
 
 import offsim
 from command_line import result
+from observe_offload.observe import load_weights
+from observe_offload.weight_events import WeightEvents
 from record_helpers import tiny_flux
 
 WIDTHS = {"text_encoder": 8, "controlnet": 16, "unet": 32, "vae": 24, "safety_checker": 40}

@@ -1,19 +1,19 @@
-"""tools/published.py: the manual's tables are current, its rows are the sources', and its fit is blind."""
+"""published.py: the manual's tables are current, its rows are the sources', and its fit is blind."""
 
 import json
 import subprocess
 import sys
 import tomllib
 
+import pytest
+
 import published
 import published_files
 import published_fit
 import published_runs
-import pytest
-
 from command_line import ROOT, result, run
 
-TOOL = ROOT / "tools/published.py"
+TOOL = ROOT / "tools/accuracy/published.py"
 REFERENCE = ROOT.parent / "shared/reference/measurements.json"
 
 

@@ -1,18 +1,18 @@
-"""tools/published_language.py: the manual's tables are current, and its rows and models are the sources'."""
+"""published_language.py: the manual's tables are current, and its rows and models are the sources'."""
 
 import json
 import math
 import subprocess
 import sys
 
+import pytest
+
 import published_gguf
 import published_language
 import published_language_runs
-import pytest
-
 from command_line import ROOT, result
 
-TOOL = ROOT / "tools/published_language.py"
+TOOL = ROOT / "tools/accuracy/published_language.py"
 REFERENCE = ROOT.parent / "shared/reference/llm-measurements.json"
 GIB = 1 << 30
 

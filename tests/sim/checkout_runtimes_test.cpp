@@ -6,7 +6,7 @@
 #include "offsim/sim/simulate.hpp"
 #include "offsim/workloads/catalog.hpp"
 #include "offsim/workloads/load.hpp"
-#include "offsim/workloads/weight_storage.hpp"
+#include "offsim/workloads/quantization/weight_storage.hpp"
 #include "support/catch.hpp"
 
 namespace offsim::checkout_runtimes_test {

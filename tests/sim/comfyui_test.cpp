@@ -4,12 +4,12 @@
 #include <algorithm>
 
 #include "offsim/schedules/policies/blocks.hpp"
-#include "offsim/schedules/policies/comfyui_activations.hpp"
+#include "offsim/schedules/policies/comfyui/activations.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/simulate.hpp"
 #include "offsim/workloads/catalog.hpp"
 #include "offsim/workloads/load.hpp"
-#include "offsim/workloads/weight_storage.hpp"
+#include "offsim/workloads/quantization/weight_storage.hpp"
 #include "support/catch.hpp"
 
 namespace offsim::comfyui_test {

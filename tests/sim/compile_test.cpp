@@ -4,7 +4,7 @@
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/compile_payoff.hpp"
 #include "offsim/sim/simulate.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/load.hpp"
 #include "support/catch.hpp"
 #include "support/random_workload.hpp"

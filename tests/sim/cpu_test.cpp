@@ -2,7 +2,7 @@
 #include "by_hand.hpp"
 #include "offsim/core/spans.hpp"
 #include "offsim/schedules/waste.hpp"
-#include "offsim/sim/engine.hpp"
+#include "offsim/sim/engine/engine.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
 #include "support/catch.hpp"
 

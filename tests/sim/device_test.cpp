@@ -1,5 +1,5 @@
-#include "offsim/sim/caching_allocator.hpp"
-#include "offsim/sim/event_device.hpp"
+#include "offsim/sim/engine/event_device.hpp"
+#include "offsim/sim/memory/caching_allocator.hpp"
 #include "support/catch.hpp"
 
 using namespace offsim;

@@ -1,5 +1,5 @@
 #include "by_hand.hpp"
-#include "offsim/sim/file_cache.hpp"
+#include "offsim/sim/memory/file_cache.hpp"
 #include "support/catch.hpp"
 
 namespace offsim::by_hand {

@@ -5,7 +5,7 @@
 
 #include "by_hand.hpp"
 #include "offsim/schedules/plan/placed_plan.hpp"
-#include "offsim/schedules/varying.hpp"
+#include "offsim/schedules/varying/varying.hpp"
 #include "offsim/sim/plan/generation_bound.hpp"
 #include "offsim/sim/plan/placed/placed_search.hpp"
 #include "offsim/sim/plan/planner.hpp"

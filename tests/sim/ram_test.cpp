@@ -1,8 +1,8 @@
 #include "by_hand.hpp"
 #include "offsim/schedules/plan/plan.hpp"
 #include "offsim/sim/plan/planner.hpp"
+#include "offsim/workloads/quantization/weight_storage.hpp"
 #include "offsim/workloads/recorded_on.hpp"
-#include "offsim/workloads/weight_storage.hpp"
 #include "support/catch.hpp"
 
 namespace offsim::by_hand {

@@ -4,8 +4,8 @@
 #include "by_hand.hpp"
 #include "offsim/core/spans.hpp"
 #include "offsim/schedules/plan/plan_file.hpp"
-#include "offsim/schedules/varying.hpp"
-#include "offsim/sim/engine.hpp"
+#include "offsim/schedules/varying/varying.hpp"
+#include "offsim/sim/engine/engine.hpp"
 #include "support/catch.hpp"
 
 namespace offsim::by_hand {

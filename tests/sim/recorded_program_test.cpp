@@ -1,6 +1,6 @@
 #include "offsim/core/error.hpp"
 #include "offsim/core/spans.hpp"
-#include "offsim/sim/engine.hpp"
+#include "offsim/sim/engine/engine.hpp"
 #include "support/catch.hpp"
 
 using namespace offsim;

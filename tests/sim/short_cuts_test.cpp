@@ -5,7 +5,7 @@
 
 #include "by_hand.hpp"
 #include "offsim/core/spans.hpp"
-#include "offsim/sim/engine.hpp"
+#include "offsim/sim/engine/engine.hpp"
 #include "random_program.hpp"
 #include "support/catch.hpp"
 #include "support/random_workload.hpp"

@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <map>
 
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/load.hpp"
-#include "offsim/workloads/weight_storage.hpp"
+#include "offsim/workloads/quantization/weight_storage.hpp"
 #include "support/catch.hpp"
 
 using namespace offsim;

@@ -4,8 +4,8 @@
 
 #include <cmath>
 
-#include "offsim/workloads/host_class.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
+#include "offsim/workloads/machines/host_class.hpp"
 #include "support/catch.hpp"
 
 using namespace offsim;

@@ -1,4 +1,4 @@
-#include "offsim/workloads/ram_rate.hpp"
+#include "offsim/workloads/machines/ram_rate.hpp"
 
 #include "offsim/core/error.hpp"
 #include "support/catch.hpp"

@@ -1,4 +1,4 @@
-#include "offsim/workloads/weight_storage.hpp"
+#include "offsim/workloads/quantization/weight_storage.hpp"
 
 #include <algorithm>
 

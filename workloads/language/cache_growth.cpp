@@ -7,7 +7,7 @@
 #include <set>
 #include <tuple>
 
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/language/ggml_graph.hpp"
 #include "offsim/workloads/language/mixture.hpp"
 

@@ -6,11 +6,11 @@
 #include <set>
 #include <string_view>
 
-#include "offsim/workloads/gguf_mix.hpp"
 #include "offsim/workloads/language/cache_growth.hpp"
 #include "offsim/workloads/language/gguf_storage.hpp"
 #include "offsim/workloads/language/mixture.hpp"
-#include "offsim/workloads/weight_storage.hpp"
+#include "offsim/workloads/quantization/gguf_mix.hpp"
+#include "offsim/workloads/quantization/weight_storage.hpp"
 
 namespace offsim {
 namespace {

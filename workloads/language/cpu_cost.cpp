@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "offsim/workloads/gguf_types.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
+#include "offsim/workloads/quantization/gguf_types.hpp"
 
 // The ratios here were timed with llama.cpp on one core of an EPYC with AVX-512.
 namespace offsim {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "offsim/workloads/cards.hpp"
+#include "offsim/workloads/machines/cards.hpp"
 
 // The values of a Machine's figures for the CPU and for native runtimes.
 namespace offsim {

@@ -5,7 +5,7 @@
 
 #include "offsim/core/error.hpp"
 #include "offsim/core/text.hpp"
-#include "offsim/workloads/gguf_types.hpp"
+#include "offsim/workloads/quantization/gguf_types.hpp"
 
 namespace offsim {
 namespace {

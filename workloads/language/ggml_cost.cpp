@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "offsim/workloads/gguf_types.hpp"
+#include "offsim/workloads/quantization/gguf_types.hpp"
 
 // The kernels are those of ggml/src/ggml-cuda in llama.cpp. docs/language-accuracy.md says how well this
 // does.

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <string>
 
-#include "offsim/workloads/gguf_types.hpp"
 #include "offsim/workloads/language/decoder.hpp"
+#include "offsim/workloads/quantization/gguf_types.hpp"
 
 // What llama.cpp allocates besides the weights.
 namespace offsim {

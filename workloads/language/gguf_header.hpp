@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "offsim/core/file_streams.hpp"
-#include "offsim/workloads/gguf_types.hpp"
+#include "offsim/workloads/quantization/gguf_types.hpp"
 
 // The header of a GGUF file, as docs/gguf.md in ggml's repository defines it. No weight is read.
 namespace offsim {

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "offsim/workloads/gguf_mix.hpp"
 #include "offsim/workloads/language/ggml_names.hpp"
 #include "offsim/workloads/language/mixture.hpp"
+#include "offsim/workloads/quantization/gguf_mix.hpp"
 
 // As tensor_get_category and tensor_allows_quantization in llama.cpp's src/llama-quant.cpp.
 namespace offsim {

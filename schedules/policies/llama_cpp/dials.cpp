@@ -8,7 +8,7 @@
 #include "offsim/schedules/language/expert_cache.hpp"
 #include "offsim/schedules/policies/llama_cpp/fit.hpp"
 #include "offsim/workloads/language/conversion.hpp"
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim::llama_cpp {
 namespace {

@@ -7,8 +7,8 @@
 #include "offsim/core/text.hpp"
 #include "offsim/schedules/policies/llama_cpp/dials.hpp"
 #include "offsim/schedules/policies/llama_cpp/fit.hpp"
-#include "offsim/workloads/gguf_mix.hpp"
 #include "offsim/workloads/language/conversion.hpp"
+#include "offsim/workloads/quantization/gguf_mix.hpp"
 
 namespace offsim::llama_cpp {
 namespace {

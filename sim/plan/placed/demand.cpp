@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim::planning {
 namespace {

@@ -11,7 +11,7 @@
 #include "offsim/sim/plan/placed/expert_reads.hpp"
 #include "offsim/sim/plan/placed/pool_estimate.hpp"
 #include "offsim/sim/plan/trial.hpp"
-#include "offsim/workloads/compilation.hpp"
+#include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
 #include "offsim/workloads/language/conversion.hpp"
 

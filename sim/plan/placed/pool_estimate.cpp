@@ -5,7 +5,7 @@
 
 #include "offsim/sim/plan/placed/expert_reads.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim::planning {
 

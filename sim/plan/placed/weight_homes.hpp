@@ -2,7 +2,7 @@
 
 #include "offsim/schedules/plan/placed_plan.hpp"
 #include "offsim/sim/plan/placed/ranking.hpp"
-#include "offsim/workloads/ram_budget.hpp"
+#include "offsim/workloads/machines/ram_budget.hpp"
 
 namespace offsim::planning {
 
