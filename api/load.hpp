@@ -23,7 +23,7 @@ struct RunOrigin {
 
 inline namespace api {
 
-// Each member is the option of that name in docs/commands.md.
+// Each member is the option of that name in `offsim simulate --help`.
 struct WorkloadRequest {
   // A catalog name, a file, a folder of configs or hf:OWNER/NAME, each perhaps followed by /COMPONENT.
   std::string source;

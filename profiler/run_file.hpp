@@ -6,7 +6,7 @@
 
 #include "offsim/core/timeline.hpp"
 
-// The format is described in docs/profiler.md.
+// The format is described in docs/file-formats.md.
 namespace offsim::recorded {
 
 std::string format_run(const Timeline& run);

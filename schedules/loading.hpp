@@ -2,7 +2,7 @@
 
 #include "offsim/workloads/workload.hpp"
 
-// Where loading a checkpoint leaves a component's weights. docs/simulator.md says how this was measured.
+// Where loading a checkpoint leaves a component's weights. docs/simulator.md has the rules.
 namespace offsim {
 
 // False for a layer table or a plain PyTorch module, which say nothing of how they are loaded.

@@ -1,5 +1,5 @@
 // Fits the figures of workloads/language/router_model.cpp to real traces, and leaves out each trace in turn.
-// Usage: routing_fit FOLDER, the one that docs/experts.md names.
+// Usage: routing_fit FOLDER, the one that docs/appendix/accuracy.md names.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 

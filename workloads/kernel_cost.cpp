@@ -7,7 +7,7 @@
 #include "offsim/workloads/causal.hpp"
 #include "offsim/workloads/language/ggml_cost.hpp"
 
-// docs/machines.md gives the source of every figure that has none here.
+// docs/machines.md says how each type runs on each generation.
 namespace offsim {
 namespace {
 

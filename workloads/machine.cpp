@@ -12,8 +12,9 @@ namespace offsim {
 namespace {
 
 // A PCIe 4 x16 link moves 23.9 to 26.4 GB/s on eight RTX 4090s (github.com/NVIDIA/nvbandwidth/issues/15).
-// Generations 3 and 5 come from the same kind of report (docs/machines.md), and 1 and 2 from their signal
-// rates.
+// Generation 3 follows github.com/router-gao/cuda-demo and FlexGen's cost model. Generation 5 follows an H200
+// (network/README.md of github.com/stas00/ml-engineering) and RTX 5090s (docs/machines.md). Generations 1 and
+// 2 follow their signal rates.
 struct Generation {
   int number;
   double typical, slow, fast;  // GB/s over 16 lanes

@@ -8,7 +8,7 @@
 
 #include "offsim/schedules/language/placement.hpp"
 
-// Which experts a pool holds, with no word of time. docs/experts.md has the rules.
+// Which experts a pool holds, with no word of time. docs/language-schedules.md has the rules.
 namespace offsim {
 
 enum class Eviction : std::uint8_t {

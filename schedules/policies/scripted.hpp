@@ -9,7 +9,7 @@
 #include "offsim/schedules/policy.hpp"
 
 // A policy that is written in another language. It is told a component's calls as plain data and answers with
-// plain data, so no mistake in it can reach the builder. docs/python-policies.md says what each move does.
+// plain data, so no mistake in it can reach the builder. docs/policies.md says what each move does.
 namespace offsim::scripted {
 
 enum class Granularity : std::uint8_t { Block, Leaf, Expert };

@@ -199,7 +199,7 @@ void add_language_models() {
   }
 }
 
-// Prints the ratios that docs/performance.md gives, from the fastest repetition of each benchmark.
+// Prints the ratios that docs/appendix/performance.md gives, from each benchmark's fastest repetition.
 class RatioReporter : public benchmark::ConsoleReporter {
  public:
   RatioReporter() : ConsoleReporter(OO_None) {}

@@ -10,7 +10,7 @@
 namespace offsim::recorded {
 namespace {
 
-// Written from docs/profiler.md. The second kernel starts 1 ns before the first ends, as on a B200.
+// Written from docs/file-formats.md. The second kernel starts 1 ns before the first ends, as on a B200.
 const std::string kRun =
     R"({"format":"offsim-run","version":1,"source":"recorded on a GPU","command":["app","\"x\""],)"
     R"("libraries":[],"exit_status":0,"dropped_records":0,"untimed_records":0,"problems":[],"notes":[],)"

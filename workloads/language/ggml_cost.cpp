@@ -5,7 +5,7 @@
 
 #include "offsim/workloads/quantization/gguf_types.hpp"
 
-// The kernels are those of ggml/src/ggml-cuda in llama.cpp. docs/language-accuracy.md says how well this
+// The kernels are those of ggml/src/ggml-cuda in llama.cpp. docs/appendix/published.md says how well this
 // does.
 namespace offsim {
 namespace {

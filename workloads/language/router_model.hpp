@@ -6,7 +6,7 @@
 
 #include "offsim/workloads/language/mixture.hpp"
 
-// How a router is drawn. docs/experts.md has the model, its fit and its errors.
+// How a router is drawn. docs/appendix/accuracy.md has the model, its fit and its errors.
 namespace offsim {
 
 // Each choice of a token repeats that of the last token, or else is drawn by the shares of the experts that

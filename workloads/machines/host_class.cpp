@@ -9,7 +9,6 @@
 #include "offsim/workloads/language/cpu_figures.hpp"
 #include "offsim/workloads/machines/pageable_copy.hpp"
 
-// docs/simulator.md says what each figure here rests on.
 namespace offsim {
 namespace {
 
@@ -19,7 +18,7 @@ struct HostFigures {
   double staging;      // the driver's copy between pageable memory and its own pinned buffer
   double first_touch;  // with 4 KiB pages
   double copy;
-  double pin;
+  double pin;        // assumed, from tests/data and github.com/NVIDIA/cudf/issues/23477
   Bytes system_ram;  // assumed: services, and on a desktop its display and a browser
 };
 
@@ -48,7 +47,8 @@ constexpr Bytes kProcessRam = kGiB * 2;
 constexpr double kPinnableShare = 0.9;        // assumed for Linux
 constexpr Bytes kHeapBlockLimit = kMiB * 32;  // glibc's DEFAULT_MMAP_THRESHOLD_MAX
 
-// How many times longer than typical a slow host takes, and how many times shorter a fast one.
+// How many times longer than typical a slow host takes, and how many times shorter a fast one. These
+// were chosen with the published times in view.
 struct HostSpread {
   double slower, faster;
 };

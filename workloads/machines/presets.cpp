@@ -8,7 +8,7 @@
 #include "offsim/workloads/machines/cards.hpp"
 #include "offsim/workloads/machines/host_class.hpp"
 
-// From a card's row to a machine. docs/machines.md gives the source of every figure here.
+// From a card's row to a machine. docs/machines.md explains the rules.
 namespace offsim {
 namespace {
 

@@ -1,4 +1,4 @@
-// llama.cpp's llama-server on one CUDA GPU. docs/llama-cpp.md has the rules.
+// llama.cpp's llama-server on one CUDA GPU. docs/language-schedules.md has the rules.
 #include <fmt/format.h>
 
 #include <algorithm>
