@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory_resource>
+#include <stdexcept>
 #include <vector>
 
 namespace offsim {
@@ -10,6 +11,8 @@ namespace offsim {
 // at once, which is malloc's worst case.
 class RecycledMemory : public std::pmr::memory_resource {
   void* do_allocate(std::size_t bytes, std::size_t alignment) override {
+    if (size_ == 0) size_ = bytes;
+    if (bytes != size_) throw std::logic_error("RecycledMemory serves one size");
     if (spare_.empty()) return fresh_.allocate(bytes, alignment);
     void* const memory = spare_.back();
     spare_.pop_back();
@@ -24,6 +27,7 @@ class RecycledMemory : public std::pmr::memory_resource {
 
   std::pmr::monotonic_buffer_resource fresh_;
   std::vector<void*> spare_;
+  std::size_t size_ = 0;
 };
 
 }  // namespace offsim

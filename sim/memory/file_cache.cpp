@@ -103,14 +103,17 @@ void FileCache::link(TensorId tensor, TensorId older, TensorId newer) {
   entry.older = older;
   entry.newer = newer;
   entry.is_cached = true;
-  (older.valid() ? entries_[older].newer : oldest_) = tensor;
-  (newer.valid() ? entries_[newer].older : newest_) = tensor;
+  TensorId& forward = older.valid() ? entries_[older].newer : oldest_;
+  TensorId& back = newer.valid() ? entries_[newer].older : newest_;
+  forward = back = tensor;
 }
 
 void FileCache::unlink(TensorId tensor) {
   Entry& entry = entries_[tensor];
-  (entry.older.valid() ? entries_[entry.older].newer : oldest_) = entry.newer;
-  (entry.newer.valid() ? entries_[entry.newer].older : newest_) = entry.older;
+  TensorId& forward = entry.older.valid() ? entries_[entry.older].newer : oldest_;
+  TensorId& back = entry.newer.valid() ? entries_[entry.newer].older : newest_;
+  forward = entry.newer;
+  back = entry.older;
   entry.is_cached = false;
 }
 
