@@ -7,6 +7,16 @@ namespace offsim {
 inline namespace api {
 namespace {
 
+// The index counts weights as they were recorded. A language model's checkpoint may store them quantised.
+CatalogEntry as_stored(CatalogEntry entry) {
+  if (!entry.components.front().class_name.ends_with("ForCausalLM") || entry.components.size() > 1)
+    return entry;
+  const Workload workload = load_entry(entry);
+  entry.description = workload.description;
+  entry.components.front().weight_bytes = totals(workload).weight_bytes;
+  return entry;
+}
+
 Json listed_workload(const CatalogEntry& workload) {
   Json row{{"name", workload.name}, {"description", workload.description}, {"settings", workload.settings}};
   Bytes weights;
@@ -49,7 +59,7 @@ Json listed_policy(const PolicyInfo& policy) {
 Result listing() {
   Json fields = result_json("list");
   for (const CatalogEntry& workload : catalog_entries())
-    fields["workloads"].push_back(listed_workload(workload));
+    fields["workloads"].push_back(listed_workload(as_stored(workload)));
   for (const std::string& name : preset_names())
     fields["gpus"].push_back(Json::parse(machine_to_json(preset(name))));
   for (const Card& card : cards()) fields["cards"].push_back(listed_card(card));

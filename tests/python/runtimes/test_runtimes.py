@@ -139,6 +139,12 @@ def test_deepspeed_reads_its_files_past_the_page_cache():
     assert run["step_s"] > 0.99 * FLUX_BYTES / 3e9  # the preset's disk
 
 
+def test_gpt_oss_is_listed_and_served_as_its_mxfp4_checkpoint():
+    (listed,) = (each for each in result("list")["workloads"] if each["name"] == "gpt-oss-20b")
+    assert listed["weight_bytes"] == pytest.approx(12.8 * 2**30, rel=0.01)  # OpenAI's model card
+    assert rows_of(offsim.load("gpt-oss-20b", steps=1), {"vllm"})["vllm"]["runnable"]
+
+
 def test_a_runtime_that_looks_at_the_card_is_told_its_size():
     assert result("simulate", *BUDGET, "--schedule", "mmgp")["schedule"] == "mmgp:vram=12GiB"
     assert result("sweep", *BUDGET, "--schedule", "mmgp")["rows"][0]["schedule"] == "mmgp:vram=12GiB"
