@@ -14,6 +14,7 @@
 #include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
 #include "offsim/workloads/language/conversion.hpp"
+#include "offsim/workloads/quantization/gguf_mix.hpp"
 
 namespace offsim::planning {
 namespace {
@@ -34,6 +35,9 @@ std::vector<std::optional<std::int64_t>> micro_batches_for(const Workload& workl
   constexpr std::int64_t kSmallest = 16;
   constexpr std::int64_t kMostParts = 64;  // each takes time to simulate, and uploads the weights again
   if (why_no_ggml_passes(workload) || is_compiled(workload)) return {std::nullopt};
+  const std::string& type = workload.components.front().quantization.type;
+  if (!has_ggml_passes(workload) && !type.empty() && !is_gguf_weight_type(type))
+    return {std::nullopt};  // as AWQ
   // Equal parts, since a short last batch costs a whole upload.
   const std::int64_t sequences = workload.decoder->batch;
   const std::int64_t tokens = tokens_of(workload, 0, 0).count;

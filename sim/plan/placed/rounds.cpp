@@ -61,7 +61,8 @@ class RoundPlacer {
       const double reach = all * static_cast<double>(done + 1) / static_cast<double>(rounds.count);
       double due = room_.real() / static_cast<double>(rounds.count - done);
       bool is_on_gpu = true;
-      for (; at < last && passed + sizes_[at].real() / 2 <= reach; passed += sizes_[at++].real()) {
+      for (; at < last && passed + sizes_[at].real() / 2 <= reach; ++at) {
+        passed += sizes_[at].real();
         if (!is_on_gpu) continue;
         if (clock.stream_in_time(kernels_[at]) && sizes_[at] <= limits_.streamed) {
           placings_[at] = Placing::Streamed;

@@ -199,7 +199,8 @@ def test_a_step_cache_comes_and_goes_and_leaves_no_hook_behind(is_cached_first):
     uncached = paint_latents(plain)
     for each in pipelines if is_cached_first else ():
         each.transformer.enable_cache(config)
-    with offsim.apply(pipeline, memory=weight_bytes(pipeline) * 2 // 3, device="cpu") as applied:
+    # So little memory that the blocks which the cache skips must be streamed.
+    with offsim.apply(pipeline, memory=weight_bytes(pipeline) // 3, device="cpu") as applied:
         for each in () if is_cached_first else pipelines:
             each.transformer.enable_cache(config)
         with pytest.warns(offsim.PlanWarning, match="departs"):
