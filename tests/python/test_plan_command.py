@@ -1,5 +1,6 @@
 """`plan` as a user runs it."""
 
+import json
 import re
 
 import pytest
@@ -67,6 +68,33 @@ def test_plans_under_tight_limits_are_within_5_percent_of_a_bound_that_holds(cas
     plan = result("plan", *case.split(), "--frontier", 0)
     assert plan["fits"]
     assert plan["bound_s"] <= plan["step_s"] <= 1.05 * plan["bound_s"]
+
+
+def test_two_denoisers_take_turns_in_a_ram_that_holds_only_one(tmp_path):
+    layers = range(20)
+    tensor = {"kind": "parameter", "dtype": "uint8", "elements": 10**8, "bytes": 10**8}
+    root = {"name": "", "class": "Model", "kind": "other", "children": [n + 1 for n in layers], "tensors": []}
+    layer = {"class": "Layer", "kind": "linear", "children": []}
+    steps = [step for n in layers for step in (["enter", n + 1], ["kernel", 0, [n]], ["exit", n + 1])]
+    component = {
+        "modules": [root, *({"name": f"l{n}", **layer, "tensors": [n]} for n in layers)],
+        "tensors": [{"name": f"l{n}.weight", **tensor} for n in layers],
+        "kernels": [
+            {"op": "read", "kind": "elementwise", "dtype": "uint8", "shape": [0], "flops": 0, "bytes": 0}
+        ],
+        "passes": [{"entry": "forward", "steps": [["enter", 0], *steps, ["exit", 0]]}],
+    }
+    workload = {
+        "format": "offsim-workload",
+        "version": 1,
+        "name": "two",
+        "components": [{"name": name, **component} for name in "ab"],
+        "stages": [{"name": name, "component": n, "passes": [[0, 20]]} for n, name in enumerate("ab")],
+    }
+    (path := tmp_path / "two.json").write_text(json.dumps(workload))
+    plan = result("plan", path, "--gpu", "rtx-4090", "--memory", "1500MiB", "--ram", "7.6GB", "--frontier", 0)
+    # Each reads its 2 GB once at 3 GB/s. Sharing the 2.2 GB of RAM would leave 0.6 GB on disk for 20 steps.
+    assert plan["total_s"] < 20 * 0.6 / 3
 
 
 def test_an_impossible_budget_names_one_that_works_and_writes_nothing(tmp_path):
