@@ -1,8 +1,10 @@
 #include "offsim/core/temporary.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <semaphore.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
@@ -87,6 +89,20 @@ TemporaryFolder::TemporaryFolder() : name_(unused_name(temporary_root(), "offsim
     throw InputError(fmt::format("{}: cannot make a temporary folder: {}; set TMPDIR",
                                  name_.path().parent_path().string(), std::strerror(errno)));
   }
+}
+
+NamelessFile::NamelessFile(const std::filesystem::path& folder)
+    : descriptor_(open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR)) {
+  if (descriptor_ >= 0) return;
+  // NFS has no such files, so there it has a name for a moment.
+  const auto held = hold_off_signals();
+  std::string name = folder / "offsim-XXXXXX";
+  descriptor_ = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor_ >= 0) unlink(name.c_str());
+}
+
+NamelessFile::~NamelessFile() {
+  if (descriptor_ >= 0) close(descriptor_);
 }
 
 CleanUpOnSignal::CleanUpOnSignal() {

@@ -41,6 +41,21 @@ class TemporaryFolder {
   TemporaryName name_;
 };
 
+// A file in `folder` that has no name, and so vanishes however the process ends.
+class NamelessFile {
+ public:
+  explicit NamelessFile(const std::filesystem::path& folder);
+  NamelessFile(const NamelessFile&) = delete;
+  NamelessFile& operator=(const NamelessFile&) = delete;
+  ~NamelessFile();
+
+  // Negative if the file could not be made, and then errno says why.
+  [[nodiscard]] int descriptor() const { return descriptor_; }
+
+ private:
+  int descriptor_;
+};
+
 // While it lives, a signal that would end the process first removes every TemporaryName. It is for a
 // program's main thread; a library stops through its Watch, and the destructors run.
 class CleanUpOnSignal {

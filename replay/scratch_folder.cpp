@@ -6,12 +6,10 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
 #include <utility>
 
 #include "offsim/core/error.hpp"
-#include "offsim/core/temporary.hpp"
 #include "offsim/replay/backend.hpp"
 
 namespace offsim {
@@ -27,16 +25,12 @@ Unavailable disk_failure() {
 
 }  // namespace
 
-ScratchFolder::~ScratchFolder() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
-
 void ScratchFolder::write(int file, Bytes offset, const std::byte* from, Bytes bytes) {
   File& target = files_[file];
   const std::int64_t end = (offset + bytes).count();
   while (std::ssize(target.extents) * kExtentBytes < end) target.extents.push_back(new_extent());
   for (std::int64_t at = offset.count(); at < end;) {
-    const ssize_t count = pwrite(descriptor_, from + (at - offset.count()),
+    const ssize_t count = pwrite(store_->descriptor(), from + (at - offset.count()),
                                  std::min(end - at, kExtentBytes - at % kExtentBytes),
                                  target.extents[at / kExtentBytes] + at % kExtentBytes);
     if (count <= 0) throw disk_failure();
@@ -50,9 +44,9 @@ void ScratchFolder::read(int file, Bytes offset, std::byte* to, Bytes bytes) {
   const std::int64_t end = std::min(source.size, (offset + bytes).count());
   std::int64_t at = offset.count();
   while (at < end) {
-    const ssize_t count =
-        pread(descriptor_, to + (at - offset.count()), std::min(end - at, kExtentBytes - at % kExtentBytes),
-              source.extents[at / kExtentBytes] + at % kExtentBytes);
+    const ssize_t count = pread(store_->descriptor(), to + (at - offset.count()),
+                                std::min(end - at, kExtentBytes - at % kExtentBytes),
+                                source.extents[at / kExtentBytes] + at % kExtentBytes);
     if (count <= 0) break;
     at += count;
   }
@@ -62,20 +56,16 @@ void ScratchFolder::read(int file, Bytes offset, std::byte* to, Bytes bytes) {
 void ScratchFolder::remove(int file) {
   for (const std::int64_t extent : files_[file].extents) {
     // Where holes cannot be made, the extent is left as it is, so that no later file reads its bytes.
-    if (fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, extent, kExtentBytes) == 0)
+    if (fallocate(store_->descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, extent, kExtentBytes) ==
+        0)
       free_extents_.push_back(extent);
   }
   files_.erase(file);
 }
 
 std::int64_t ScratchFolder::new_extent() {
-  if (descriptor_ < 0) {
-    const auto held = hold_off_signals();
-    std::string name = temporary_root() / "offsim-XXXXXX";
-    descriptor_ = mkostemp(name.data(), O_CLOEXEC);
-    if (descriptor_ < 0) throw disk_failure();
-    unlink(name.c_str());
-  }
+  if (!store_ || store_->descriptor() < 0) store_.emplace(temporary_root());
+  if (store_->descriptor() < 0) throw disk_failure();
   if (free_extents_.empty()) return std::exchange(end_, end_ + kExtentBytes);
   const std::int64_t extent = free_extents_.back();
   free_extents_.pop_back();

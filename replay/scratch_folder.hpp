@@ -3,8 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <vector>
 
+#include "offsim/core/temporary.hpp"
 #include "offsim/core/units.hpp"
 
 namespace offsim {
@@ -13,11 +15,6 @@ namespace offsim {
 // vanishes however the process ends.
 class ScratchFolder {
  public:
-  ScratchFolder() = default;
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder();
-
   void write(int file, Bytes offset, const std::byte* from, Bytes bytes);
   // What lies past the end of a file reads as poison.
   void read(int file, Bytes offset, std::byte* to, Bytes bytes);
@@ -31,7 +28,7 @@ class ScratchFolder {
 
   std::int64_t new_extent();
 
-  int descriptor_ = -1;
+  std::optional<NamelessFile> store_;
   std::map<int, File> files_;
   std::vector<std::int64_t> free_extents_;
   std::int64_t end_ = 0;

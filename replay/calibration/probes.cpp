@@ -5,11 +5,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 
 #include "offsim/core/error.hpp"
+#include "offsim/core/temporary.hpp"
 #include "offsim/replay/calibration/samples.hpp"
 
 namespace offsim {
@@ -32,9 +32,9 @@ std::vector<Bytes> sizes(Bytes largest, int count, int factor, int repeats = kRe
   return all;
 }
 
-void check_disk(bool succeeded, const std::string& path) {
+void check_disk(bool succeeded, const std::filesystem::path& folder) {
   if (succeeded) return;
-  throw Unavailable(fmt::format("{}: {}", path, std::strerror(errno)));
+  throw Unavailable(fmt::format("{}: {}", folder.string(), std::strerror(errno)));
 }
 
 }  // namespace
@@ -60,12 +60,9 @@ SamplePair time_allocation(Backend& backend, Memory memory, Bytes largest) {
 }
 
 SamplePair time_disk(const std::filesystem::path& folder, Bytes largest) {
-  std::string path = folder / "offsim-disk-XXXXXX";
-  const int descriptor = mkstemp(path.data());
-  check_disk(descriptor >= 0, path);
-  unlink(path.c_str());
-  const std::unique_ptr<const int, void (*)(const int*)> closer(&descriptor,
-                                                                [](const int* it) { close(*it); });
+  const NamelessFile file(folder);
+  const int descriptor = file.descriptor();
+  check_disk(descriptor >= 0, folder);
 
   // Words that differ, which a file system cannot drop as it may zeros.
   std::vector<std::uint64_t> words(largest.count() / sizeof(std::uint64_t) + 1);
@@ -75,16 +72,16 @@ SamplePair time_disk(const std::filesystem::path& folder, Bytes largest) {
   for (const Bytes bytes : sizes(largest, 2, 2, 3)) {
     const auto write = [&] {
       errno = ENOSPC;  // a short write sets none
-      check_disk(pwrite(descriptor, words.data(), bytes.count(), 0) == bytes.count(), path);
-      check_disk(fdatasync(descriptor) == 0, path);
+      check_disk(pwrite(descriptor, words.data(), bytes.count(), 0) == bytes.count(), folder);
+      check_disk(fdatasync(descriptor) == 0, folder);
     };
     const auto read = [&] {
-      check_disk(pread(descriptor, words.data(), bytes.count(), 0) == bytes.count(), path);
+      check_disk(pread(descriptor, words.data(), bytes.count(), 0) == bytes.count(), folder);
     };
-    check_disk(ftruncate(descriptor, 0) == 0, path);
+    check_disk(ftruncate(descriptor, 0) == 0, folder);
     samples.first.push_back({bytes.real(), seconds_taken(write)});
     errno = posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
-    check_disk(errno == 0, path);
+    check_disk(errno == 0, folder);
     samples.second.push_back({bytes.real(), seconds_taken(read)});
     spent += samples.first.back().seconds + samples.second.back().seconds;
     if (spent > kDiskSeconds) break;

@@ -22,6 +22,18 @@ def table(tmp_path):
     return path
 
 
+@pytest.fixture
+def untouched_folder(tmp_path):
+    """Its time of change stays 0 unless a name is made in it."""
+    (folder := tmp_path / "untouched").mkdir()
+    try:
+        os.close(os.open(folder, os.O_TMPFILE | os.O_RDWR))
+    except OSError:
+        pytest.skip("this file system has no files without a name")
+    os.utime(folder, (0, 0))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def browser():
     from playwright.sync_api import sync_playwright

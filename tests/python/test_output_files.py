@@ -1,5 +1,6 @@
 """No command and no `save` loses a file. The options are found from the commands' own tables."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -246,17 +247,13 @@ def interrupt(arguments, folder, scratch, has_begun, how):
     assert process.wait() == -how
 
 
-def files_open_under(folder):
-    def count(pid):
-        found = 0
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            try:
-                found += descriptor.readlink().is_relative_to(folder)
-            except FileNotFoundError:
-                continue
-        return found
-
-    return count
+def sizes_open_under(folder, pid):
+    sizes = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if descriptor.readlink().is_relative_to(folder):
+                sizes.append(descriptor.stat().st_size)
+    return sizes
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -269,7 +266,7 @@ def test_an_interrupted_export_changes_nothing(how, output, table, tmp_path):
     before = contents(out)
 
     def has_begun(pid):
-        return files_open_under(out)(pid) > 1 or files_open_under(scratch)(pid) > 0
+        return len(sizes_open_under(out, pid)) > 1 or sizes_open_under(scratch, pid)
 
     interrupt([*arguments, "--steps", 10_000], out, scratch, has_begun, how)
     assert (contents(out), list(scratch.iterdir())) == (before, [])
@@ -279,5 +276,11 @@ def test_an_interrupted_export_changes_nothing(how, output, table, tmp_path):
 def test_an_interrupted_disk_replay_leaves_no_file(how, table, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     arguments = ["replay", table, "--gpu", "ideal", "--steps", 100, "-s", "diffusers:disk=true"]
-    interrupt(arguments, tmp_path, scratch, files_open_under(scratch), how)
+    interrupt(arguments, tmp_path, scratch, lambda pid: any(sizes_open_under(scratch, pid)), how)
     assert list(scratch.iterdir()) == []
+
+
+def test_a_disk_replays_file_never_has_a_name_that_a_kill_could_leave(table, untouched_folder, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(untouched_folder))
+    done = run("replay", table, "--gpu", "ideal", "--repeats", 1, "-s", "diffusers:disk=true")
+    assert (done.returncode, untouched_folder.stat().st_mtime) == (0, 0), done.stderr

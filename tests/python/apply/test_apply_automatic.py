@@ -31,6 +31,7 @@ from apply_models import (
     weight_bytes,
 )
 from offsim.runtime.automatic import decisions
+from offsim.runtime.automatic.mapped_weights import MappedWeights
 from record_helpers import Lambda
 
 pytestmark = [pytest.mark.filterwarnings("error::offsim.PlanWarning"), pytest.mark.usefixtures("small_heap")]
@@ -449,7 +450,7 @@ def test_weights_stream_from_their_mapped_checkpoint_when_ram_is_short(tmp_path)
     assert checkpoint.read_bytes() == saved
 
 
-def test_weights_that_no_checkpoint_holds_wait_in_files_beyond_the_ram_that_is_given(tmp_path):
+def test_weights_that_no_checkpoint_holds_wait_in_files_beyond_the_ram_that_is_given():
     model = linears()
     expected = model(X).detach()
     with watched("cuda", model) as gpu, offsim.apply(model, memory=4 * LAYER, ram=3 * LAYER):
@@ -457,7 +458,13 @@ def test_weights_that_no_checkpoint_holds_wait_in_files_beyond_the_ram_that_is_g
             assert bytes_in_ram(model, gpu) <= 3 * LAYER
             assert torch.equal(model(X), expected)
     assert torch.equal(model(X), expected)
-    assert not list(tmp_path.glob("cache/**/weight-*"))
+
+
+def test_a_weights_file_never_has_a_name_that_a_kill_could_leave(untouched_folder):
+    files = MappedWeights(untouched_folder)
+    mapped = files._written(torch.arange(200, dtype=torch.uint8), untouched_folder)
+    assert (mapped.tolist(), untouched_folder.stat().st_mtime) == (list(range(200)), 0)
+    assert file_behind(mapped).startswith(str(untouched_folder))
 
 
 @pytest.mark.parametrize(

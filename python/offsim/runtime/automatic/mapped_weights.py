@@ -63,11 +63,12 @@ class MappedWeights:
         """To a file with no name, which goes when its mapping does."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=folder, prefix="weight-") as file:
+            with tempfile.TemporaryFile(dir=folder) as file:
                 file.writelines(host_chunks(memory))
                 file.flush()
+                path = f"/proc/self/fd/{file.fileno()}"
                 with torch.inference_mode(False):
-                    return torch.from_file(file.name, shared=True, size=len(memory), dtype=torch.uint8)
+                    return torch.from_file(path, shared=True, size=len(memory), dtype=torch.uint8)
         except OSError as error:
             raise UnavailableError(
                 f"{folder}: {error.strerror}; the weights that exceed `ram` would wait there. Pass more RAM, "
