@@ -183,14 +183,21 @@ def test_a_read_that_fails_raises_in_the_caller_and_the_next_call_is_right(subje
 def test_ctrl_c_ends_the_wait_for_a_read(subject, monkeypatch):
     def interrupt_once():
         if not may_read.is_set():
-            time.sleep(0.02)
+            assert caller_waits.wait(60)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             may_read.wait(60)
 
-    may_read = threading.Event()
+    def wait_for(reader, read):
+        if read > reader._ended and is_called:
+            caller_waits.set()
+        real(reader, read)
+
+    may_read, caller_waits, real, is_called = threading.Event(), threading.Event(), Reader._wait_for, False
+    monkeypatch.setattr(Reader, "_wait_for", wait_for)
     before_each_read(monkeypatch, interrupt_once)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with subject.apply("cpu", **STAGED):
+        is_called = True
         with pytest.raises(KeyboardInterrupt):
             is_exact(subject)
         signal.signal(signal.SIGINT, handler)
