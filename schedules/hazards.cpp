@@ -8,7 +8,7 @@
 #include "offsim/schedules/buffer_history.hpp"
 #include "offsim/schedules/happens_before.hpp"
 #include "offsim/schedules/hazard_log.hpp"
-#include "offsim/schedules/telling_passes.hpp"
+#include "offsim/schedules/passes_to_check.hpp"
 #include "offsim/schedules/traffic.hpp"
 #include "offsim/schedules/visit_op.hpp"
 
@@ -332,7 +332,7 @@ std::vector<Hazard> find_hazards(const Workload& workload, const Program& progra
   HazardLog log(workload, program);
   Checker checker(program, log);
   checker.check_setup();
-  for (const TellingPass& pass : telling_passes(program)) {
+  for (const NumberedPass& pass : passes_to_check(program)) {
     log.begin_pass(workload.stages[pass.stage].component, pass.number);
     checker.check(program.bodies[pass.body]);
   }

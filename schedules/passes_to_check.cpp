@@ -1,4 +1,4 @@
-#include "offsim/schedules/telling_passes.hpp"
+#include "offsim/schedules/passes_to_check.hpp"
 
 #include <algorithm>
 
@@ -22,12 +22,12 @@ std::size_t passes_to_skip(const std::vector<BodyId>& bodies, std::size_t now, s
 
 }  // namespace
 
-std::vector<TellingPass> telling_passes(const Program& program) {
+std::vector<NumberedPass> passes_to_check(const Program& program) {
   // A race within a cycle shows by its second turn. An order that spans the cycle passes through
   // each stream and the host at most once, and a hop takes at most two turns. More turns add nothing.
   const std::size_t turns = 2 * (program.streams.size() + 1);
 
-  std::vector<TellingPass> passes;
+  std::vector<NumberedPass> passes;
   std::int64_t earlier_passes = 0;
   for (std::size_t stage = 0; stage < program.stages.size(); ++stage) {
     std::vector<BodyId> bodies;

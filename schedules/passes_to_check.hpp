@@ -8,13 +8,13 @@
 
 namespace offsim {
 
-struct TellingPass {
+struct NumberedPass {
   std::size_t stage = 0;
   BodyId body;
   std::int64_t number = 0;  // from 1, over the whole run
 };
 
 // The run's passes, without the turns of a cycle that can show no new hazard.
-std::vector<TellingPass> telling_passes(const Program& program);
+std::vector<NumberedPass> passes_to_check(const Program& program);
 
 }  // namespace offsim

@@ -151,11 +151,7 @@ std::optional<std::string> cannot_run(const Workload& workload, const std::vecto
                                     .models = {kModels.begin(), kModels.end()},
                                     .weight_types = {"fp8", "w8a8", "awq", "gptq", "nvfp4", "mxfp4"}};
   if (!workload.pipeline.empty()) return "vLLM runs language models, and no pipeline of diffusers";
-  // MXFP4 is a type of GGUF's, but also that of gpt-oss's own checkpoint.
-  const bool is_mxfp4_checkpoint = !has_ggml_passes(workload) &&
-                                   workload.components[main_component(workload)].quantization.type == "mxfp4";
-  if (is_gguf_language_model(workload) && !is_mxfp4_checkpoint)
-    return "vLLM does not offload GGUF weights in this mode";
+  if (has_ggml_passes(workload)) return "vLLM does not offload GGUF weights in this mode";
   if (auto reason = why_cache_not_served("vLLM", workload)) return reason;
   return why_not_loaded(support, workload, assignments);
 }

@@ -16,10 +16,7 @@ bool ends_each_call(const Workload& workload, ComponentId component) {
 
 // For each marker of each pass, the items that it frees and then those that it takes.
 std::map<PassId, std::vector<PoolRequests>> item_requests(const Workload& workload, const Profile& profile) {
-  std::vector<std::int32_t> item_of(workload.tensors.size(), -1);
-  for (std::int32_t item = 0; item < std::ssize(profile.items); ++item) {
-    for (const TensorId tensor : profile.items[item].tensors) item_of[tensor.index] = item;
-  }
+  const std::vector<std::int32_t> item_of = item_of_each_tensor(workload, profile.items);
   std::map<PassId, std::vector<PoolRequests>> passes;
   for (const PassId id : every_pass_of(workload, profile.component)) {
     PassReadings found = readings_of(workload, workload.passes[id]);

@@ -129,10 +129,7 @@ PassProfile with_fewer_markers(const PassProfile& fine, const std::vector<Item>&
 
 // Turns readings of tensors into readings of items, and counts what streaming each would upload.
 void read_items(const Workload& workload, const std::vector<double>& calls, Profile& profile) {
-  std::vector<std::int32_t> item_of(workload.tensors.size(), -1);
-  for (std::int32_t index = 0; index < std::ssize(profile.items); ++index) {
-    for (const TensorId tensor : profile.items[index].tensors) item_of[tensor.index] = index;
-  }
+  const std::vector<std::int32_t> item_of = item_of_each_tensor(workload, profile.items);
   for (std::size_t index = 0; index < profile.passes.size(); ++index) {
     PassProfile& pass = profile.passes[index];
     std::vector<std::int32_t> latest_gap(profile.items.size(), -1);
@@ -187,6 +184,14 @@ Sample sample_of(const std::vector<std::size_t>& passes, const Profile& profile,
 }
 
 }  // namespace
+
+std::vector<std::int32_t> item_of_each_tensor(const Workload& workload, const std::vector<Item>& items) {
+  std::vector<std::int32_t> item_of(workload.tensors.size(), -1);
+  for (std::int32_t index = 0; index < std::ssize(items); ++index) {
+    for (const TensorId tensor : items[index].tensors) item_of[tensor.index] = index;
+  }
+  return item_of;
+}
 
 std::vector<Use> streamed_uses(std::span<const Reading> readings, const std::vector<Item>& items) {
   std::vector<std::int32_t> itself(items.size());

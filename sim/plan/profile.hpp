@@ -54,6 +54,9 @@ struct Item {
   std::size_t passes = 0;  // equal for items that the same passes read
 };
 
+// Each tensor's index in `items`, or -1.
+std::vector<std::int32_t> item_of_each_tensor(const Workload& workload, const std::vector<Item>& items);
+
 // With each item streamed on its own.
 std::vector<Use> streamed_uses(std::span<const Reading> readings, const std::vector<Item>& items);
 

@@ -115,6 +115,11 @@ std::optional<std::string> why_no_ggml_passes(const Workload& workload) {
   return reason;
 }
 
+bool gguf_holds_weights(const Workload& workload) {
+  const std::string& type = workload.components.front().quantization.type;
+  return has_ggml_passes(workload) || type.empty() || is_gguf_weight_type(type);
+}
+
 bool convert_to_gguf(Workload& workload, std::string_view type) {
   if (find_gguf_mix(type) == nullptr || why_no_ggml_passes(workload) || !knows_sizes_of_weights(workload))
     return false;

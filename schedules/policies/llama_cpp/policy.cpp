@@ -8,7 +8,6 @@
 #include "offsim/schedules/policies/llama_cpp/dials.hpp"
 #include "offsim/schedules/policies/llama_cpp/fit.hpp"
 #include "offsim/workloads/language/conversion.hpp"
-#include "offsim/workloads/quantization/gguf_mix.hpp"
 
 namespace offsim::llama_cpp {
 namespace {
@@ -225,10 +224,9 @@ std::string flags(const Workload& workload, const Options& options) {
 }
 
 std::optional<std::string> cannot_run(const Workload& workload, const std::vector<Assignment>&) {
-  const std::string& type = workload.components.front().quantization.type;
-  const bool is_from_file = workload.decoder && !workload.decoder->file.empty();
-  if (type.empty() || is_from_file || is_gguf_weight_type(type)) return std::nullopt;
-  return fmt::format("llama.cpp loads GGUF files, which hold no {} weights", printable(type));
+  if (gguf_holds_weights(workload)) return std::nullopt;
+  return fmt::format("llama.cpp loads GGUF files, which hold no {} weights",
+                     printable(workload.components.front().quantization.type));
 }
 
 OptionSpec mebibytes_option(std::string name, std::string default_value, std::string help) {

@@ -6,15 +6,13 @@
 #include <ranges>
 #include <set>
 
-#include "offsim/core/error.hpp"
 #include "offsim/core/parallel.hpp"
 #include "offsim/sim/plan/placed/expert_reads.hpp"
 #include "offsim/sim/plan/placed/pool_estimate.hpp"
-#include "offsim/sim/plan/trial.hpp"
+#include "offsim/sim/plan/placed/short_run.hpp"
 #include "offsim/workloads/compile/compilation.hpp"
 #include "offsim/workloads/kernel_cost.hpp"
 #include "offsim/workloads/language/conversion.hpp"
-#include "offsim/workloads/quantization/gguf_mix.hpp"
 
 namespace offsim::planning {
 namespace {
@@ -34,10 +32,8 @@ std::vector<std::optional<std::int64_t>> micro_batches_for(const Workload& workl
   constexpr std::int64_t kLargest = 32'768;  // beyond this the uploads are long hidden
   constexpr std::int64_t kSmallest = 16;
   constexpr std::int64_t kMostParts = 64;  // each takes time to simulate, and uploads the weights again
-  if (why_no_ggml_passes(workload) || is_compiled(workload)) return {std::nullopt};
-  const std::string& type = workload.components.front().quantization.type;
-  if (!has_ggml_passes(workload) && !type.empty() && !is_gguf_weight_type(type))
-    return {std::nullopt};  // as AWQ
+  if (why_no_ggml_passes(workload) || is_compiled(workload) || !gguf_holds_weights(workload))
+    return {std::nullopt};
   // Equal parts, since a short last batch costs a whole upload.
   const std::int64_t sequences = workload.decoder->batch;
   const std::int64_t tokens = tokens_of(workload, 0, 0).count;
@@ -63,27 +59,6 @@ bool knows_cpu_times(const Workload& workload, const Machine& machine) {
          workload.decoder;
 }
 
-// How many decoding steps are simulated: enough to fill a pool, in about this many operations.
-std::size_t steps_to_judge(const Workload& workload, Effort effort) {
-  constexpr std::size_t kOperations = 400'000;
-  constexpr std::size_t kFewest = 32;
-  constexpr std::size_t kMost = 256;
-  const Pass& pass = workload.passes[workload.stages[workload.repeated_stage].passes.back()];
-  const std::size_t steps =
-      std::clamp(kOperations / std::max<std::size_t>(pass.steps.size(), 1), kFewest, kMost);
-  return effort == Effort::Quick ? std::max(kFewest, steps / 2) : steps;
-}
-
-// The last pass stays, since it has the largest cache.
-Workload cut_short(Workload workload, std::size_t steps) {
-  for (std::size_t stage = 0; stage < workload.stages.size(); ++stage) {
-    std::vector<PassId>& passes = workload.stages[stage].passes;
-    if (!is_prefill(workload, stage) && passes.size() > steps)
-      passes.erase(passes.begin() + static_cast<std::ptrdiff_t>(steps) - 1, passes.end() - 1);
-  }
-  return workload;
-}
-
 struct JudgedRecipe {
   Recipe recipe;
   FilledRecipe filled;
@@ -101,8 +76,7 @@ class PlacedSearch::Descent {
         memory_(memory),
         usable_(memory ? *memory - search.margin_ : kEndlessMemory),
         effort_(effort),
-        steps_(steps_to_judge(workload_, effort)),
-        short_run_(cut_short(workload_, steps_)) {}
+        short_run_(workload_, effort) {}
 
   std::optional<PlacedPlan> run(Choices choices) {
     const Recipe start = search_.lean_recipe(choices);
@@ -259,7 +233,7 @@ class PlacedSearch::Descent {
     if (base.decode.dense == Placing::Streamed) base.decode.buffer_kernels = 2;
     if (!search_.filler_.fill(base, usable_)) base.decode.buffer_kernels = 1;
     if (!search_.filler_.fill(base, usable_)) return;
-    const PoolEstimate estimate(workload_, search_.filler_.machine_for(base), steps_);
+    const PoolEstimate estimate(workload_, search_.filler_.machine_for(base), short_run_.steps());
     const std::vector<Eviction> evictions{Eviction::Lru, Eviction::AgedScore, Eviction::Lfu};
     settle(estimate, base, &Recipe::eviction, evictions);
     const bool uses_cpu = !base.is_live && search_.uses_cpu_;
@@ -341,9 +315,10 @@ class PlacedSearch::Descent {
     for (int attempt = 0; attempt < kAttempts; ++attempt) {
       std::optional<FilledRecipe> filled = search_.filler_.fill(recipe, usable_);
       if (!filled || (best_ && filled->plan == best_->filled.plan)) break;
-      const std::optional<FitCheck> check = run_short(filled->plan);
+      const std::optional<FitCheck> check =
+          short_run_.check(filled->plan, search_.machine_, memory_, search_.margin_);
       if (!check) break;
-      if (check->fits) return JudgedRecipe{recipe, std::move(*filled), whole_time(check->timing)};
+      if (check->fits) return JudgedRecipe{recipe, std::move(*filled), short_run_.whole_time(check->timing)};
       if (const Bytes over = std::max(check->ram_over, check->pinned_over); over > Bytes(0)) {
         if (check->timing.peak_pinned == Bytes(0) && filled->plan.homes.empty()) break;
         recipe.host_reserve = recipe.host_reserve * 4 + over * 4;
@@ -363,33 +338,12 @@ class PlacedSearch::Descent {
         {check.device->missing, Bytes((check.timing.peak_device - usable_).count() / kCachedPart), Bytes(1)});
   }
 
-  [[nodiscard]] std::optional<FitCheck> run_short(const PlacedPlan& plan) const {
-    try {
-      const Program program = lower_placement(short_run_, placement_of(workload_, plan));
-      return check_fit(short_run_, program, search_.machine_, memory_, search_.margin_);
-    } catch (const RejectedOptions&) {  // torch.compile may refuse the hooks
-      return std::nullopt;
-    }
-  }
-
-  [[nodiscard]] double whole_time(const Timing& timing) const {
-    double time = 0;
-    auto pass = timing.passes.begin();
-    for (std::size_t stage = 0; stage < workload_.stages.size(); ++stage) {
-      std::vector<double> times(short_run_.stages[stage].passes.size());
-      for (double& each : times) each = (pass++)->real();
-      time += extrapolate(times, workload_.stages[stage].passes.size());
-    }
-    return time;
-  }
-
   const PlacedSearch& search_;
   const Workload& workload_;
   const std::optional<Bytes> memory_;
   const Bytes usable_;
   const Effort effort_;
-  const std::size_t steps_;
-  const Workload short_run_;
+  const ShortRun short_run_;
   std::optional<JudgedRecipe> best_;
 };
 

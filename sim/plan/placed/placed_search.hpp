@@ -33,8 +33,8 @@ class PlacedSearch {
   const Machine& machine_;
   Bytes margin_;
   bool uses_cpu_;
-  std::vector<std::optional<std::int64_t>>
-      micro_batches_;  // none for PyTorch's passes, then ggml's from the largest
+  // None for PyTorch's passes, then ggml's from the largest.
+  std::vector<std::optional<std::int64_t>> micro_batches_;
   RecipeFiller filler_;
 };
 
