@@ -33,7 +33,7 @@ bool has_report_ending(const std::string& path, std::string_view ending) {
 JsonFile as_result_file(const Json& result) { return JsonFile::of_value(result, "the result"); }
 
 Report report_of(const Result& result) {
-  return report_of_result(as_result_file(fields_with_passes(result, kMostReportedPasses)).root());
+  return report_of_result(as_result_file(all_fields(result, kMostReportedPasses)).root());
 }
 
 void add_rows(Report& report, const Sweep& sweep) {

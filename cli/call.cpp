@@ -33,11 +33,8 @@ void answer(Result result, TextOptions options) {
 
 void print_answer(bool as_json) {
   Outcome& outcome = current_outcome();
-  if (!outcome.result) return;
-  // A program's operations are too many for a line each.
-  const int indent = outcome.result->fields.at("command") == "lower" ? -1 : 2;
-  outcome.output =
-      as_json ? json_text(*outcome.result, indent) : text_of(*outcome.result, outcome.text_options);
+  outcome.wants_json = as_json;
+  if (outcome.result && !as_json) outcome.output = text_of(*outcome.result, outcome.text_options);
 }
 
 void print_note(std::string_view text) { context().note(text); }

@@ -14,6 +14,7 @@ struct Outcome {
   ExitStatus status = kAnswered;
   std::string output;
   std::optional<Result> result;
+  bool wants_json = false;  // then the result stands in place of the output
   TextOptions text_options;
   Context context;
   Values values;
@@ -29,7 +30,7 @@ std::vector<Command> all_commands();
 ExitStatus run_guarded(const Command& command, const Arguments& arguments, std::vector<NamedFile>* inputs,
                        const std::vector<NamedFile>& streams = {});
 
-// Prints the answer that the command gave, if it gave one.
+// Prints the answer that the command gave, if it gave one. JSON is left for the caller to write in pieces.
 void print_answer(bool as_json);
 
 // Gathers what `work` prints on this thread, and turns what it throws into a status and an error.

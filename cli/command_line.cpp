@@ -8,6 +8,7 @@
 
 #include "call.hpp"
 #include "offsim/api/options/guarded_files.hpp"
+#include "offsim/core/error.hpp"
 #include "offsim/core/temporary.hpp"
 #include "offsim/core/text.hpp"
 #include "progress_line.hpp"
@@ -112,18 +113,32 @@ ExitStatus parse_and_run(const std::vector<std::string>& words, const PolicyLoad
   return kBadInput;
 }
 
+ExitStatus write_output(const Outcome& outcome) {
+  const auto require = [](bool succeeded) {
+    if (!succeeded) throw InputError("standard output: cannot write the result");
+  };
+  const auto write = [&](std::string_view piece) {
+    const std::string text = printable_lines(piece);
+    require(std::fwrite(text.data(), 1, text.size(), stdout) == text.size());
+  };
+  if (outcome.result && outcome.wants_json) {
+    // A program's operations are too many for a line each.
+    write_json_text(*outcome.result, outcome.result->fields.at("command") == "lower" ? -1 : 2, write);
+  } else {
+    write(outcome.output);
+  }
+  require(std::fflush(stdout) == 0);
+  return outcome.status;
+}
+
 }  // namespace
 
 int run_command_line(const std::vector<std::string>& words, const PolicyLoader& load_policy) {
-  const Outcome outcome = capture([&] { return parse_and_run(words, load_policy); });
-  if (!outcome.error.empty()) std::fprintf(stderr, "offsim: %s\n", printable(outcome.error).c_str());
+  Outcome outcome = capture([&] { return parse_and_run(words, load_policy); });
   for (const std::string& note : outcome.context.notes)
     std::fprintf(stderr, "note: %s\n", printable(note).c_str());
-  const std::string text = printable_lines(outcome.output);
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    std::fputs("offsim: standard output: cannot write the result\n", stderr);
-    return kBadInput;
-  }
+  if (outcome.error.empty()) outcome = capture([&] { return write_output(outcome); });
+  if (!outcome.error.empty()) std::fprintf(stderr, "offsim: %s\n", printable(outcome.error).c_str());
   return outcome.status;
 }
 

@@ -12,19 +12,20 @@
 namespace offsim::cli {
 namespace {
 
+using SharedComparison = std::shared_ptr<const gate::Comparison>;
+
 struct ComparisonFormat {
   std::string name;
   std::string ending;
-  std::string (*render)(const gate::Comparison&);
+  std::string (*render)(const SharedComparison&);
 };
 
 const std::vector<ComparisonFormat>& comparison_formats() {
-  static const std::vector<ComparisonFormat> kFormats{{"text", ".txt", gate::comparison_text},
-                                                      {"markdown", ".md", gate::comparison_markdown},
-                                                      {"junit", ".xml", gate::comparison_junit},
-                                                      {"json", ".json", [](const gate::Comparison& each) {
-                                                         return dump_json(comparison_json(each)) + "\n";
-                                                       }}};
+  static const std::vector<ComparisonFormat> kFormats{
+      {"text", ".txt", [](const SharedComparison& it) { return gate::comparison_text(*it); }},
+      {"markdown", ".md", [](const SharedComparison& it) { return gate::comparison_markdown(*it); }},
+      {"junit", ".xml", [](const SharedComparison& it) { return gate::comparison_junit(*it); }},
+      {"json", ".json", [](const SharedComparison& it) { return json_text(gate::comparison_result(it)); }}};
   return kFormats;
 }
 
@@ -66,11 +67,11 @@ ExitStatus run_compare(const Arguments& arguments) {
                                        std::filesystem::path(path).extension().string());
   }
 
-  const gate::Comparison comparison =
-      compare(arguments.document(before), arguments.document(after), limits, context());
+  const auto comparison = std::make_shared<const gate::Comparison>(
+      compare(arguments.document(before), arguments.document(after), limits, context()));
   for (const auto& report : reports) write_file(report.first, report.second->render(comparison));
-  arguments.wants_json() ? answer({comparison_json(comparison)}) : print(shown.render(comparison));
-  return comparison.fails() ? kCheckFailed : kAnswered;
+  arguments.wants_json() ? answer(gate::comparison_result(comparison)) : print(shown.render(comparison));
+  return comparison->fails() ? kCheckFailed : kAnswered;
 }
 
 }  // namespace

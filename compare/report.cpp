@@ -10,7 +10,6 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "offsim/core/result.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/notebooks_export/text/table.hpp"
 
@@ -223,16 +222,18 @@ std::string comparison_junit(const Comparison& comparison) {
       totals, cases);
 }
 
-Json comparison_json(const Comparison& comparison) {
+Result comparison_result(const std::shared_ptr<const Comparison>& shared) {
+  const Comparison& comparison = *shared;
   Json json = result_json("compare");
   json["verdict"] = name_of(comparison.verdict());
   json["passed"] = !comparison.fails();
   json["tolerance"] = comparison.limits.tolerance;
   json["measured_tolerance"] = comparison.limits.measured_tolerance;
   json["warnings"] = comparison.warnings;
-  Json& findings = json["findings"] = Json::array();
-  for (const Finding& finding : comparison.findings) findings.push_back(finding_json(finding));
-  return json;
+  const auto for_each_row = [shared](const LongTable::VisitRow& visit) {
+    for (const Finding& finding : shared->findings) visit(finding_json(finding), 1);
+  };
+  return {std::move(json), LongTable{"findings", for_each_row}};
 }
 
 }  // namespace offsim::gate

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "offsim/compare/compare.hpp"
-#include "offsim/core/json.hpp"
+#include "offsim/core/result.hpp"
 
 namespace offsim::gate {
 
@@ -13,6 +14,6 @@ std::string comparison_markdown(const Comparison& comparison);
 
 // One test case for each finding. An inconclusive one is skipped, and if none was judged, one more fails.
 std::string comparison_junit(const Comparison& comparison);
-Json comparison_json(const Comparison& comparison);
+Result comparison_result(const std::shared_ptr<const Comparison>& shared);
 
 }  // namespace offsim::gate

@@ -123,13 +123,13 @@ nb::object to_python(const Json& value) {
 
 nb::object to_python(const Result& result) {
   nb::object fields = to_python(result.fields);
-  if (!result.passes) return fields;
+  if (!result.long_table) return fields;
   nb::list rows;
-  result.passes([&](const Json& row, std::size_t repeats) {
+  result.long_table->for_each_row([&](const Json& row, std::size_t repeats) {
     const nb::object first = to_python(row);
     for (std::size_t count = 0; count < repeats; ++count) rows.append(nb::steal(PyDict_Copy(first.ptr())));
   });
-  fields["passes"] = rows;
+  fields[result.long_table->name.c_str()] = rows;
   return fields;
 }
 

@@ -209,9 +209,9 @@ Json hazard_rows(const std::vector<Hazard>& hazards) {
   return list;
 }
 
-std::function<void(const Result::VisitRow&)> pass_rows(std::vector<Counts> counts,
-                                                       std::vector<Nanoseconds> times) {
-  return [counts = std::move(counts), times = std::move(times)](const Result::VisitRow& visit) {
+LongTable pass_rows(std::vector<Counts> counts, std::vector<Nanoseconds> times) {
+  auto for_each_row = [counts = std::move(counts),
+                       times = std::move(times)](const LongTable::VisitRow& visit) {
     const auto are_equal = [&](std::size_t one, std::size_t other) {
       return counts[one] == counts[other] && (times.empty() || times[one] == times[other]);
     };
@@ -222,6 +222,7 @@ std::function<void(const Result::VisitRow&)> pass_rows(std::vector<Counts> count
       visit(row, end - first);
     }
   };
+  return {"passes", std::move(for_each_row)};
 }
 
 }  // namespace api

@@ -20,9 +20,8 @@ Json row_fields(const SweepRow& row);
 Json sweep_fields(const Sweep& sweep);
 Json hazard_rows(const std::vector<Hazard>& hazards);
 
-// For Result::passes. `times` may be empty.
-std::function<void(const Result::VisitRow&)> pass_rows(std::vector<Counts> counts,
-                                                       std::vector<Nanoseconds> times);
+// `times` may be empty.
+LongTable pass_rows(std::vector<Counts> counts, std::vector<Nanoseconds> times);
 
 }  // namespace api
 }  // namespace offsim

@@ -40,8 +40,8 @@ Json replay_json(const Replay& replay) {
   json["discarded_runs"] = replay.discarded_runs;
   json["measured_setup_s"] = to_seconds(replay.measured_setup);
   Json& passes = json["passes"] = Json::array();
-  pass_rows(replay.prediction.passes, replay.prediction.timing.passes)(
-      [&](const Json& row, std::size_t repeats) { passes.insert(passes.end(), repeats, row); });
+  pass_rows(replay.prediction.passes, replay.prediction.timing.passes)
+      .for_each_row([&](const Json& row, std::size_t repeats) { passes.insert(passes.end(), repeats, row); });
   for (std::size_t pass = 0; pass < replay.passes.size(); ++pass)
     passes[pass]["measured_s"] = to_seconds(replay.passes[pass].measured);
   json["groups"] = Json::array();

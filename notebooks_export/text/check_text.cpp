@@ -20,7 +20,7 @@ std::string counts_text(const Result& result) {
   auto next_stage = result.fields["stages"].begin();
   const Json* stage = nullptr;
   std::size_t done = 0, left_in_stage = 0;
-  result.passes([&](const Json& row, std::size_t repeats) {
+  result.long_table.value().for_each_row([&](const Json& row, std::size_t repeats) {
     if (runs.size() > kMostRows) return;
     TextRow cells;
     for (const char* field :
