@@ -49,6 +49,8 @@ add_executable(sample_benchmarks compare/sample/benchmarks.cpp)
 target_link_libraries(sample_benchmarks PRIVATE benchmark::benchmark)
 target_compile_features(sample_benchmarks PRIVATE cxx_std_20)
 
+target_sources(bench_plan_quality PRIVATE sim/raised_limits.cpp)
+target_include_directories(bench_plan_quality PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(bench_policy_cost PRIVATE OFFSIM_ROOT="${PROJECT_SOURCE_DIR}")
 target_compile_definitions(bench_compare_rates PRIVATE OFFSIM_ROOT="${PROJECT_SOURCE_DIR}")
 

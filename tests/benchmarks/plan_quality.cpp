@@ -1,11 +1,13 @@
 // How far the plans for the catalog's diffusion pipelines are from their lower bound, under each kind of
-// limit.
+// limit, and how often a raised limit gives a slower plan.
 
 #include <benchmark/benchmark.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -13,6 +15,7 @@
 #include "offsim/core/statistics.hpp"
 #include "offsim/sim/plan/planner.hpp"
 #include "offsim/workloads/load.hpp"
+#include "sim/raised_limits.hpp"
 
 namespace offsim {
 namespace {
@@ -60,6 +63,35 @@ void plan_gaps(benchmark::State& state, const char* gpu, const Limits& limits) {
         static_cast<double>(std::ranges::count_if(gaps, [](double gap) { return gap <= 5; }));
   }
 }
+
+// How much slower each plan is than the fastest under lower limits.
+std::vector<double> losses_of(const RaisedLimits& drawn) {
+  std::vector<double> losses;
+  std::optional<double> fastest;
+  for (const Machine& machine : drawn.machines) {
+    const PlanOutcome outcome = find_plan(drawn.workload, machine);
+    const double time = outcome.plan ? outcome.prediction.timing.total.real() : HUGE_VAL;
+    if (fastest) losses.push_back(100 * (time / *fastest - 1));
+    if (outcome.plan) fastest = std::min(time, fastest.value_or(time));
+  }
+  return losses;
+}
+
+void raised_limits(benchmark::State& state) {
+  constexpr std::uint32_t kFirstSeed = 1000;  // the tests use others
+  while (state.KeepRunning()) {
+    std::vector<std::vector<double>> tables(100);
+    for_each_in_parallel(tables.size(), [&](std::size_t index) {
+      tables[index] = losses_of(draw_raised_limits(kFirstSeed + index, 17));
+    });
+    for (const double loss : std::views::join(tables)) {
+      state.counters["raises"] += 1;
+      state.counters["over_1_pct"] += loss > 1 ? 1 : 0;
+      state.counters["worst_pct"] = std::max<double>(state.counters["worst_pct"], loss);
+    }
+  }
+}
+BENCHMARK(raised_limits)->Iterations(1)->Unit(benchmark::kSecond);
 
 }  // namespace
 }  // namespace offsim

@@ -1,13 +1,10 @@
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <array>
-#include <random>
 
 #include "offsim/schedules/plan/plan_file.hpp"
 #include "offsim/schedules/schedule.hpp"
 #include "offsim/sim/plan/planner.hpp"
 #include "offsim/workloads/load.hpp"
+#include "sim/raised_limits.hpp"
 #include "support/catch.hpp"
 
 // Plans where the device, the RAM or pinned memory is short.
@@ -18,15 +15,6 @@ namespace {
 Bytes megabytes(std::int64_t count) { return Bytes(1'000'000) * count; }
 
 double step_ms(const PlanOutcome& outcome) { return outcome.prediction.step.real() / 1e6; }
-
-Workload table_of(const std::vector<std::pair<std::int64_t, double>>& layers, int steps) {
-  std::string table = "name,bytes,compute_ms\n";
-  for (std::size_t layer = 0; layer < layers.size(); ++layer)
-    table += fmt::format("blocks.{},{}MB,{}\n", layer, layers[layer].first, layers[layer].second);
-  Workload workload = parse_layer_table(table, "table.csv");
-  set_steps(workload, steps);
-  return workload;
-}
 
 // Its link takes 10 GB/s, a copy within RAM 4 GB/s, a pageable upload 2 GB/s and its disk 1 GB/s.
 Machine with_slow_host(std::int64_t memory_mb) {
@@ -90,28 +78,10 @@ TEST_CASE("a layer needs no buffer while the activations of another peak") {
 
 TEST_CASE("more device memory, RAM or pinned memory does not give a slower plan") {
   const std::uint32_t seed = GENERATE(range(0U, 12U));
-  std::mt19937 random(seed);
-  const auto up_to = [&](std::int64_t most) { return 1 + static_cast<std::int64_t>(random() % most); };
-  std::vector<std::pair<std::int64_t, double>> layers(3 + up_to(5), {up_to(500), up_to(40)});
-  std::int64_t all = 0;
-  for (auto& layer : layers) {
-    if (seed % 2 == 0) layer = {up_to(500), up_to(40)};
-    all += layer.first;
-  }
-  const std::int64_t largest = std::ranges::max(layers).first;
-  const Workload workload = table_of(layers, static_cast<int>(up_to(12)));
-  Machine machine = preset(seed % 4 < 2 ? "rtx-4090" : "h100");
-  set_link(machine, "12GB/s");
-  machine.device_memory =
-      machine.context + default_margin(machine) + megabytes(50 + largest + up_to(all / 2));
-  machine.ram = machine.system_ram + machine.process_ram + megabytes(largest + up_to(all));
-  machine.pinned_limit = megabytes(up_to(all));
-
-  Nanoseconds before = find_plan(workload, machine).prediction.timing.total;
-  for (int raise = 0; raise < 6; ++raise) {
-    const std::array limits{&machine.device_memory, &machine.ram, &machine.pinned_limit};
-    **limits.at(raise % 3) += megabytes(up_to(largest));
-    const PlanOutcome outcome = find_plan(workload, machine);
+  const RaisedLimits drawn = draw_raised_limits(seed, 8);
+  Nanoseconds before = find_plan(drawn.workload, drawn.machines.front()).prediction.timing.total;
+  for (std::size_t raise = 1; raise < drawn.machines.size(); ++raise) {
+    const PlanOutcome outcome = find_plan(drawn.workload, drawn.machines[raise]);
     CAPTURE(seed, raise);
     REQUIRE(outcome.plan);
     CHECK(outcome.bound.step <= outcome.prediction.step);
