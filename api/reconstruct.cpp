@@ -7,7 +7,9 @@
 
 #include "offsim/api/runs.hpp"
 #include "offsim/core/text.hpp"
+#include "offsim/profiler/analysis/diagnosis.hpp"
 #include "offsim/profiler/analysis/fit_machine.hpp"
+#include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/load_run.hpp"
 #include "offsim/schedules/options.hpp"
 
@@ -51,6 +53,17 @@ Prediction time_reconstruction(const Timeline& run, const recorded::Reconstructi
           .passes = {rebuilt.counts},
           .counts = rebuilt.counts,
           .calls = {span}};
+}
+
+// The engine has one GPU, on which another GPU's kernel would seem to hide a copy.
+void tell_gpus_apart(const Timeline& run, const std::vector<std::int64_t>& devices, Reconstructed& result) {
+  for (const recorded::StreamId stream : result.timeline.streams.ids())
+    result.timeline.streams[stream].device = devices.at(stream.index);
+  result.timeline.gpus = run.gpus;
+  const Timeline ordered = recorded::completed(result.timeline);
+  const recorded::Overlap overlap = recorded::overlap_of(recorded::Activity(ordered));
+  result.prediction.timing.copy_time = overlap.copy_time;
+  result.prediction.timing.hidden_copy_time = overlap.hidden_copy_time;
 }
 
 // Where waits between streams name no event, the total is open. The range takes in their other reading, and
@@ -114,7 +127,10 @@ Reconstructed reconstruct(const std::string& path, const Schedule& schedule, con
     rebuilt.program.schedule += ":infer_waits=true";
 
   Reconstructed result{.source = run.source, .gpu = recorded::gpu_name(run), .what_if = what_if};
-  result.prediction = time_reconstruction(run, rebuilt, wants_timeline ? &result.timeline : nullptr);
+  const bool has_several_gpus = std::ranges::min(rebuilt.devices) != std::ranges::max(rebuilt.devices);
+  result.prediction =
+      time_reconstruction(run, rebuilt, wants_timeline || has_several_gpus ? &result.timeline : nullptr);
+  if (has_several_gpus) tell_gpus_apart(run, rebuilt.devices, result);
   widen_for_unnamed_waits(activity, dependencies, unknown_waits, what_if, result.prediction);
   result.timeline.source = "reconstructed from " + rebuilt.workload.name;
   result.fidelity = fidelity_of(activity, dependencies.unknowns, result.prediction.timing.total);

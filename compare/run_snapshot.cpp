@@ -7,6 +7,7 @@
 #include "offsim/compare/readers.hpp"
 #include "offsim/core/text.hpp"
 #include "offsim/profiler/analysis/step_times.hpp"
+#include "offsim/profiler/complete.hpp"
 #include "offsim/profiler/measured_run.hpp"
 #include "offsim/profiler/summary.hpp"
 
@@ -39,9 +40,12 @@ void add_run_counts(const Timeline& run, Case& added) {
     const recorded::RangeId layer = sync.call.valid() ? run.calls[sync.call].layer : recorded::RangeId();
     if (is_host_wait(sync)) ++counts["host_syncs"][run_layer(run, layer)];
   }
-  for (const std::string name : {"h2d_bytes", "d2h_bytes", "h2d_copies", "d2h_copies", "host_syncs"})
+  for (const std::string name : {"h2d_bytes", "d2h_bytes", "h2d_copies", "d2h_copies"})
     added.metrics.push_back(
         summed_metric(name, name.ends_with("bytes") ? Unit::Bytes : Unit::Count, counts[name]));
+  // A simulated run holds only the waits that took time, which are no count of its syncs.
+  if (!run.is_simulated())
+    added.metrics.push_back(summed_metric("host_syncs", Unit::Count, counts["host_syncs"]));
   added.metrics.push_back(summed_metric("kernels", Unit::Count, counts["kernels"], Rule::Noted));
 }
 
@@ -107,7 +111,8 @@ void add_run_failures(bool is_complete, std::int64_t exit_status, Case& added) {
 }
 
 Snapshot run_snapshot(Timeline loaded) {
-  const Timeline run = recorded::measured_run(std::move(loaded));
+  Timeline run = recorded::measured_run(std::move(loaded));
+  if (!run.is_simulated()) recorded::add_syncs_of_exported_waits(run);
   Snapshot snapshot{.kind = "recorded run"};
   std::vector<std::string> gpus;
   gpus.reserve(run.gpus.size());

@@ -96,7 +96,9 @@ void add_syncs_of_exported_waits(Timeline& run) {
     const CallId call = run.calls.add({range.start, range.end, range.thread, range.name});
     run.syncs.push_back({range.start, range.end, SyncKind::HostWaitsForEvent, call});
   }
-  if (run.calls.size() > known_calls) sort_and_start_at_zero(run);
+  if (run.calls.size() == known_calls) return;
+  sort_and_start_at_zero(run);
+  attribute_to_layers(run);
 }
 
 Timeline completed(Timeline run) {

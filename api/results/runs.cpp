@@ -73,17 +73,18 @@ Json diagnosis_json(const Diagnosis& diagnosis) {
                      {"count", each.count},
                      {"time_s", to_seconds(each.time)}});
   }
-  const bool has_copies = diagnosis.copy_time > Nanoseconds();
-  return {{"devices", diagnosis.devices},
+  const recorded::Overlap& overlap = diagnosis.overlap;
+  const bool has_copies = overlap.copy_time > Nanoseconds();
+  return {{"devices", overlap.devices},
           {"gpu_span_s", to_seconds(diagnosis.span)},
           {"busy_share", diagnosis.busy_share()},
           {"step_times", steps},
           {"layer_order", order},
           {"bandwidth", bandwidth},
-          {"hidden_copy_s", to_seconds(diagnosis.hidden_copy_time)},
-          {"exposed_copy_s", to_seconds(diagnosis.copy_time - diagnosis.hidden_copy_time)},
+          {"hidden_copy_s", to_seconds(overlap.hidden_copy_time)},
+          {"exposed_copy_s", to_seconds(overlap.copy_time - overlap.hidden_copy_time)},
           {"hidden_copy_share",
-           has_copies ? Json(diagnosis.hidden_copy_time.real() / diagnosis.copy_time.real()) : Json()},
+           has_copies ? Json(overlap.hidden_copy_time.real() / overlap.copy_time.real()) : Json()},
           {"host_syncs", syncs},
           {"critical_path", path_json(diagnosis.path)},
           {"advice", recorded::advise(diagnosis)}};

@@ -17,7 +17,8 @@ constexpr double kSlowLink = 14e9;
 
 class Adviser {
  public:
-  explicit Adviser(const Diagnosis& diagnosis) : diagnosis_(diagnosis), path_(diagnosis.path) {}
+  explicit Adviser(const Diagnosis& diagnosis)
+      : diagnosis_(diagnosis), overlap_(diagnosis.overlap), path_(diagnosis.path) {}
 
   std::vector<std::string> advise() && {
     on_overlap();
@@ -40,10 +41,10 @@ class Adviser {
 
   // Against the time in which the GPUs work, so that a long idle set-up does not hide slow copies.
   [[nodiscard]] bool matters(Nanoseconds gpu_time) const {
-    return gpu_time > Nanoseconds() && gpu_time.real() >= kWorthAdvice * diagnosis_.busy.real();
+    return gpu_time > Nanoseconds() && gpu_time.real() >= kWorthAdvice * overlap_.busy.real();
   }
   [[nodiscard]] Nanoseconds each_device(Nanoseconds time) const {
-    return Nanoseconds(time.count() / diagnosis_.devices);
+    return Nanoseconds(time.count() / overlap_.devices);
   }
   [[nodiscard]] std::string percent(Nanoseconds time) const {
     return fmt::format("{:.0f}%", 100 * time.real() / std::max(1.0, diagnosis_.span.real()));
@@ -55,18 +56,19 @@ class Adviser {
   }
 
   void on_overlap() {
-    const Nanoseconds exposed = diagnosis_.copy_time - diagnosis_.hidden_copy_time;
+    const Nanoseconds exposed = overlap_.copy_time - overlap_.hidden_copy_time;
     const Nanoseconds shared = diagnosis_.upload_time_in_compute_streams;
     if (!matters(exposed) || !matters(diagnosis_.upload_time)) return;
-    const Nanoseconds other_work = diagnosis_.busy - exposed;
-    const Nanoseconds gain = each_device(std::min(exposed, other_work - diagnosis_.hidden_copy_time));
+    const Nanoseconds other_work = overlap_.busy - exposed;
+    const Nanoseconds gain = each_device(std::min(exposed, other_work - overlap_.hidden_copy_time));
     if (shared * 2 >= diagnosis_.upload_time) {
       add(each_device(exposed), 0,
           fmt::format("{} share the compute stream, so none overlaps its kernels. Prefetching on a copy "
                       "stream (use_stream=True in diffusers) can hide up to {} of their {}.",
                       shared == diagnosis_.upload_time ? "The uploads" : "Most uploads",
-                      format_duration(gain), format_duration(each_device(shared))));
-    } else if (matters(gain) && exposed * 4 >= diagnosis_.copy_time) {
+                      format_duration(std::min(gain, each_device(shared))),
+                      format_duration(each_device(shared))));
+    } else if (matters(gain) && exposed * 4 >= overlap_.copy_time) {
       add(each_device(exposed), 0,
           fmt::format("The uploads have their own stream, yet {} of copying runs with no kernel beside it. "
                       "Start them earlier, and let the compute stream wait for an event instead of the host.",
@@ -129,7 +131,7 @@ class Adviser {
             "of the trace, reuse pinned buffers, and do not empty PyTorch's cache between layers.",
             percent(allocating)));
     // A host that is only just ahead of the GPU lies on the path, yet a faster one would gain little.
-    const Nanoseconds idle = diagnosis_.span - each_device(diagnosis_.busy);
+    const Nanoseconds idle = diagnosis_.span - each_device(overlap_.busy);
     add(std::min(host - allocating, idle), kWorthHostAdvice,
         fmt::format(
             "The GPU is idle for {} of the run, and the host's work is {} of the critical path. {}Launch "
@@ -142,6 +144,7 @@ class Adviser {
   }
 
   const Diagnosis& diagnosis_;
+  const Overlap& overlap_;
   const CriticalPath& path_;
   std::vector<Advice> found_;
 };

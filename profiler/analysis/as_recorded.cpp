@@ -48,7 +48,7 @@ class RunLowering {
         marks_(activity.operations().size()),
         step_signals_(dependencies.steps.size()) {}
 
-  Program lower() && {
+  Reconstruction lower() && {
     host_threads_.emplace_back();
     plan_marks();
     for (OperationId id(0); id.index < std::ssize(marks_) && !activity_[id].place.valid(); ++id.index)
@@ -60,7 +60,12 @@ class RunLowering {
     program_.stages = {{{program_.bodies.add(std::move(host_threads_.front().body))}}};
     for (std::size_t thread = 1; thread < host_threads_.size(); ++thread)
       program_.threads.push_back(std::move(host_threads_[thread].body));
-    return std::move(program_);
+    std::vector<std::int64_t> devices(program_.streams.size(),
+                                      run_.streams[activity_[OperationId(0)].stream].device);
+    for (const StreamId id : streams_.ids()) {
+      if (streams_[id].valid()) devices[streams_[id].index] = run_.streams[id].device;
+    }
+    return {.program = std::move(program_), .devices = std::move(devices)};
   }
 
  private:
@@ -301,8 +306,8 @@ void note_link_limits(const Activity& activity, const WhatIf& what_if, std::vect
 
 Reconstruction reconstruct(const Activity& activity, const Dependencies& dependencies,
                            const WhatIf& what_if) {
-  Reconstruction result{.program = RunLowering(activity, dependencies, what_if).lower(),
-                        .counts = count_recorded(activity, dependencies)};
+  Reconstruction result = RunLowering(activity, dependencies, what_if).lower();
+  result.counts = count_recorded(activity, dependencies);
   result.program.notes = describe_unknowns(activity, dependencies.unknowns);
   if (what_if.link_rate) note_link_limits(activity, what_if, result.program.notes);
 

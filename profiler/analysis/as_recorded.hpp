@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "offsim/profiler/analysis/dependencies.hpp"
 #include "offsim/schedules/counts.hpp"
@@ -23,6 +24,7 @@ struct Reconstruction {
   Workload workload;  // one empty pass, which the program fills
   Program program;    // its notes say what the run leaves open
   Counts counts;
+  std::vector<std::int64_t> devices;  // of each of the program's streams
 };
 
 Reconstruction reconstruct(const Activity& activity, const Dependencies& dependencies, const WhatIf& what_if);

@@ -10,36 +10,6 @@
 namespace offsim::recorded {
 namespace {
 
-void measure_overlap(const Activity& activity, Diagnosis& diagnosis) {
-  struct Edge {
-    Nanoseconds time;
-    int change;
-    const Operation* operation;
-  };
-  std::map<std::int64_t, std::vector<Edge>> edges_of_device;
-  for (const Operation& operation : activity.operations()) {
-    std::vector<Edge>& edges = edges_of_device[activity.run().streams[operation.stream].device];
-    edges.push_back({operation.start, 1, &operation});
-    edges.push_back({operation.end, -1, &operation});
-  }
-  diagnosis.devices = std::ssize(edges_of_device);
-  for (auto& device : edges_of_device) {
-    std::ranges::sort(device.second, {}, &Edge::time);
-    int running = 0, kernels = 0, copies = 0;
-    Nanoseconds before = device.second.front().time;
-    for (const Edge& edge : device.second) {
-      const Nanoseconds passed = edge.time - before;
-      before = edge.time;
-      if (running > 0) diagnosis.busy += passed;
-      if (copies > 0) diagnosis.copy_time += passed;
-      if (copies > 0 && kernels > 0) diagnosis.hidden_copy_time += passed;
-      running += edge.change;
-      if (edge.operation->kind == SpanKind::Kernel) kernels += edge.change;
-      if (edge.operation->crosses_link()) copies += edge.change;
-    }
-  }
-}
-
 // A device's compute stream is the one with most kernel time.
 void measure_upload_streams(const Activity& activity, Diagnosis& diagnosis) {
   const Timeline& run = activity.run();
@@ -162,9 +132,41 @@ std::vector<LayerRow> list_layers(const Activity& activity) {
 
 }  // namespace
 
+Overlap overlap_of(const Activity& activity) {
+  struct Edge {
+    Nanoseconds time;
+    int change;
+    const Operation* operation;
+  };
+  std::map<std::int64_t, std::vector<Edge>> edges_of_device;
+  for (const Operation& operation : activity.operations()) {
+    std::vector<Edge>& edges = edges_of_device[activity.run().streams[operation.stream].device];
+    edges.push_back({operation.start, 1, &operation});
+    edges.push_back({operation.end, -1, &operation});
+  }
+  Overlap overlap{.devices = std::ssize(edges_of_device)};
+  for (auto& device : edges_of_device) {
+    std::ranges::sort(device.second, {}, &Edge::time);
+    int running = 0, kernels = 0, copies = 0;
+    Nanoseconds before = device.second.front().time;
+    for (const Edge& edge : device.second) {
+      const Nanoseconds passed = edge.time - before;
+      before = edge.time;
+      if (running > 0) overlap.busy += passed;
+      if (copies > 0) overlap.copy_time += passed;
+      if (copies > 0 && kernels > 0) overlap.hidden_copy_time += passed;
+      running += edge.change;
+      if (edge.operation->kind == SpanKind::Kernel) kernels += edge.change;
+      if (edge.operation->crosses_link()) copies += edge.change;
+    }
+  }
+  return overlap;
+}
+
 Diagnosis diagnose(const Activity& activity) {
   const Dependencies dependencies = find_dependencies(activity, UnknownWaits::InferFromStarts);
   Diagnosis diagnosis{.span = activity.span(),
+                      .overlap = overlap_of(activity),
                       .copies = group_copies(activity),
                       .syncs = group_syncs(activity, dependencies),
                       .layers = list_layers(activity),
@@ -175,7 +177,6 @@ Diagnosis diagnose(const Activity& activity) {
     const Range& range = run.ranges[step.range];
     diagnosis.steps.push_back({run.names[range.name], step.time, range.end - range.start});
   }
-  measure_overlap(activity, diagnosis);
   measure_upload_streams(activity, diagnosis);
   return diagnosis;
 }

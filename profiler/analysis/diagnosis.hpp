@@ -46,14 +46,20 @@ struct StepRow {
   Nanoseconds host_time;
 };
 
-struct Diagnosis {
-  Nanoseconds span;
+// Times are summed over devices. Copies are uploads and downloads.
+struct Overlap {
   std::int64_t devices = 0;
-  // These are summed over devices. Copies are uploads and downloads.
   Nanoseconds busy;
   Nanoseconds copy_time;         // while any copy runs
   Nanoseconds hidden_copy_time;  // while a kernel runs on that device too
-  Nanoseconds upload_time;
+};
+
+Overlap overlap_of(const Activity& activity);
+
+struct Diagnosis {
+  Nanoseconds span;
+  Overlap overlap;
+  Nanoseconds upload_time;  // summed over devices too
   Nanoseconds upload_time_in_compute_streams;
   std::vector<CopyGroup> copies;
   std::vector<HostSyncs> syncs;  // the longest first
@@ -63,7 +69,7 @@ struct Diagnosis {
   Unknowns unknowns;
 
   [[nodiscard]] double busy_share() const {
-    return span > Nanoseconds() ? busy.real() / (span * devices).real() : 0;
+    return span > Nanoseconds() ? overlap.busy.real() / (span * overlap.devices).real() : 0;
   }
 };
 

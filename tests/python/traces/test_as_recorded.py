@@ -25,6 +25,19 @@ def check_totals(trace, folder, expected):
     assert found == {options: takes(total) for options, total in expected.items()}
 
 
+def test_only_a_kernel_of_its_own_gpu_hides_a_copy(tmp_path):
+    trace = Trace()
+    trace.upload(100 * MB, 10, COPY)
+    trace.kernel(4)
+    trace.kernel(20, stream=30)
+    trace.events[-1]["pid"] = trace.events[-1]["args"]["device"] = 1
+    path = trace.save(tmp_path)
+    assert rebuilt(path, "-o", tmp_path / "run.json")["hidden_copy_share"] == pytest.approx(4 / 10)
+    assert rebuilt(path, "--link", "5GB/s")["hidden_copy_share"] == pytest.approx(4 / 20)
+    again = result("show", tmp_path / "run.json")
+    assert (again["devices"], again["hidden_copy_share"]) == (2, pytest.approx(4 / 10))
+
+
 def test_one_stream_adds_copies_and_kernels(tmp_path):
     expected = {"": 4 * 14, "--link 5GB/s": 4 * 24, "--link 20GB/s --compute-scale 0.5": 4 * 7}
     check_totals(serial_offload(), tmp_path, expected)

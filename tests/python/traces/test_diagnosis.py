@@ -36,6 +36,14 @@ def test_uploads_in_the_compute_stream_are_all_exposed(tmp_path):
     assert "hide up to 16.0 ms" in advice_of(shown)
 
 
+def test_advice_offers_to_hide_no_more_than_the_uploads_take(tmp_path):
+    trace = Trace()
+    trace.upload(100 * MB, 10)
+    trace.kernel(50)
+    trace.download(100 * MB, 20)
+    assert "hide up to 10.0 ms of their 10.0 ms" in advice_of(result("show", trace.save(tmp_path)))
+
+
 @pytest.mark.parametrize("sync_records", [True, False])
 def test_of_a_prefetch_only_the_first_upload_is_on_the_critical_path(tmp_path, sync_records):
     shown = result("show", prefetch(sync_records).save(tmp_path))
@@ -180,7 +188,20 @@ def test_a_replays_file_counts_what_was_measured_and_not_its_prediction_too(tabl
     assert (shown["kernels"], shown["copies"], len(shown["step_times"])) == (10, 8, 2)
     compared = {each["metric"]: each["new"] for each in result("compare", path, path)["findings"]}
     assert (compared["kernels"], compared["h2d_copies"]) == (10, 8)
+    imported = result("import", path, "-o", copy := tmp_path / "copy.json")
+    assert (imported["kernels"], imported["copies"]) == (10, 8)
+    assert len(json.loads(copy.read_text())["kernels"]) == 20  # the file keeps both
     assert result("simulate", path, "-s", "as-recorded")["passes"][0]["h2d_copies"] == 8
+
+
+def test_compare_counts_a_replays_syncs_and_claims_none_for_a_simulated_run(table, tmp_path):
+    def syncs(*command):
+        path = tmp_path / "run.json"
+        result(*command, table, "-s", "accelerate-sequential", "--gpu", "ideal", "--steps", 3, "-o", path)
+        return [it["new"] for it in result("compare", path, path)["findings"] if it["metric"] == "host_syncs"]
+
+    assert syncs("replay", "--scale", 0.01, "--repeats", 1) == [3 * 4]  # a blocking copy for each block
+    assert syncs("simulate") == []
 
 
 def test_a_simulated_wait_for_the_launch_queue_counts_once(tmp_path):
