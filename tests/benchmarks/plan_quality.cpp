@@ -80,7 +80,7 @@ std::vector<double> losses_of(const RaisedLimits& drawn) {
 void raised_limits(benchmark::State& state) {
   constexpr std::uint32_t kFirstSeed = 1000;  // the tests use others
   while (state.KeepRunning()) {
-    std::vector<std::vector<double>> tables(100);
+    std::vector<std::vector<double>> tables(300);
     for_each_in_parallel(tables.size(), [&](std::size_t index) {
       tables[index] = losses_of(draw_raised_limits(kFirstSeed + index, 17));
     });
