@@ -8,6 +8,8 @@
 #include <cerrno>
 #include <cstring>
 
+#include "offsim/core/text.hpp"
+
 namespace offsim {
 namespace {
 
@@ -41,7 +43,13 @@ Destination follow_links(const std::filesystem::path& name) {
 
 InputError cannot_write(const std::filesystem::path& path) { return unwritable(path, std::strerror(errno)); }
 
+void refuse_null_character(const std::filesystem::path& path) {
+  if (path.native().find('\0') != std::string::npos)
+    throw InputError(fmt::format("a file's name is {}; remove its null character", quote(path.native())));
+}
+
 Destination destination_of(const std::filesystem::path& path) {
+  refuse_null_character(path);
   if (path.empty()) throw InputError("the name of an output is empty; give a file name");
   Destination destination = follow_links(path);
   if (destination.kind == Destination::Kind::Descriptor) {

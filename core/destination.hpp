@@ -22,6 +22,9 @@ struct Destination {
 // Refuses a name that cannot be written.
 Destination destination_of(const std::filesystem::path& path);
 
+// The system would end the name there, and so mean another file.
+void refuse_null_character(const std::filesystem::path& path);
+
 // With the cause that errno holds.
 InputError cannot_write(const std::filesystem::path& path);
 

@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "offsim/core/destination.hpp"
 #include "offsim/core/error.hpp"
 #include "offsim/core/file_streams.hpp"
 #include "offsim/core/progress.hpp"
@@ -58,6 +59,7 @@ class Unpacker {
   Unpacker(std::string origin, std::optional<std::string_view> data)
       : origin_(std::move(origin)), data_(data) {
     if (!data_) {
+      refuse_null_character(origin_);
       file_.reset(std::fopen(origin_.c_str(), "rb"));
       if (!file_) throw unreadable();
     }

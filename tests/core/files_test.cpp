@@ -55,6 +55,15 @@ TEST_CASE("a process that is killed while it writes leaves the earlier file whol
   CHECK(read_file(folder.path / "a") == "old");
 }
 
+TEST_CASE("a name with a null character does not stand for the file that it begins with") {
+  const Folder folder;
+  write_file(folder.path / "a", "old");
+  const fs::path longer = folder.path / std::string("a\0b", 3);
+  CHECK_THROWS_WITH(write_file(longer, "new"), Says("remove its null character"));
+  CHECK_THROWS_WITH(read_file(longer), Says("remove its null character"));
+  CHECK(read_file(folder.path / "a") == "old");
+}
+
 TEST_CASE("two writers of one file do not mix their text") {
   const Folder folder;
   OutputStream first(folder.path / "a");
