@@ -163,8 +163,7 @@ std::vector<std::string> describe_unknowns(const Activity& activity, const Unkno
   if (std::ranges::any_of(activity.operations(),
                           [&](const Operation& each) { return streams[each.stream].device != device; })) {
     notes.emplace_back(
-        "the GPUs are timed each on its own, but the time split and the hidden share treat them as one; show "
-        "tells them apart");
+        "the GPUs are timed each on its own, but the time split treats them as one; show tells them apart");
   }
   return notes;
 }
