@@ -4,6 +4,7 @@
 
 #include "offsim/api/runs.hpp"
 #include "offsim/profiler/load_run.hpp"
+#include "offsim/profiler/measured_run.hpp"
 #include "offsim/profiler/run_file.hpp"
 
 namespace offsim {
@@ -47,7 +48,7 @@ Timeline import_trace(const std::string& path, const std::optional<std::string>&
   if (!run.has_gpu_work()) throw InputError(path + ": CPU-only: a run file with no GPU work");
   if (output) recorded::write_run(*output, run);
   note_gaps(run, context);
-  return run;
+  return recorded::measured_run(std::move(run));
 }
 
 }  // namespace api

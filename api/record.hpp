@@ -15,7 +15,8 @@ recorded::Recording record_program(const recorded::RecordOptions& options, Conte
 // Converts the journal folder that a recording left behind.
 recorded::Recording recover_journal(const std::string& journal, const std::string& output, Context& context);
 
-// Reads another profiler's trace. Refuses one without GPU work.
+// Reads another profiler's trace. Refuses one without GPU work. Of a replay, `output` keeps the prediction
+// too.
 Timeline import_trace(const std::string& path, const std::optional<std::string>& output, Context& context);
 
 }  // namespace api

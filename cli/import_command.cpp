@@ -1,6 +1,5 @@
 #include "command.hpp"
 #include "offsim/api/record.hpp"
-#include "offsim/profiler/measured_run.hpp"
 
 namespace offsim::cli {
 namespace {
@@ -8,8 +7,7 @@ namespace {
 ExitStatus run_import(const Arguments& arguments) {
   const std::string input = *arguments.get("trace");
   const auto output = arguments.get(kOutputOption);
-  answer(summary_of("import", output.value_or(input),
-                    recorded::measured_run(import_trace(input, output, context()))));
+  answer(summary_of("import", output.value_or(input), import_trace(input, output, context())));
   return kAnswered;
 }
 
