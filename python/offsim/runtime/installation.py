@@ -279,6 +279,12 @@ class Installation:
         if site.casting:
             with cast_copies(site.module, site.casting):
                 return method(*args, **kwargs)
+        if site.unchecked:
+            weights, site.unchecked = site.unchecked, []
+            try:
+                return self._run(site, method, args, kwargs)
+            finally:
+                self.runner.find_unseen_writes(weights)
         if site.unseen:
             with self.runner.using_unseen(site.unseen):
                 return method(*args, **kwargs)

@@ -30,6 +30,7 @@ class Site:
     regions: list[Region] = field(default_factory=list)  # through which its compiled code is entered
     ordinary: list[Tensor] | None = None  # what compiled or quantised code must find on the device
     unseen: list[Weight] = field(default_factory=list)  # weights that it may hand to a C++ extension
+    unchecked: list[Weight] = field(default_factory=list)  # likewise, but compared only after its first call
     casting: Any | None = None  # diffusers' hook
     fetches: list[Handler] = field(default_factory=list)  # what brings it, or its experts, to the device
 
@@ -79,7 +80,7 @@ class Sites:
         fetched = {weight for layer in fetcher.layers for weight in layer.all_weights()}
         unseen = set(lowered.get("given_to_extensions", ()))
         read = {weight for tensor in program.read if (weight := found.weights[tensor]).name not in unseen}
-        self._add_unread_modules(called, read | fetched)
+        self._add_unread_modules(called, read, fetched)
         for module, handler in fetcher.handlers(index):
             if id(module) not in self._compiled:
                 self._site(module, "forward").fetches.append(handler)
@@ -115,7 +116,8 @@ class Sites:
                 if not all(weight.is_fixed for weight in self._weights_among(own)):
                     self._site(module, "forward").ordinary = own
 
-    def _add_unread_modules(self, called: set[int], read: set[Weight]) -> None:
+    def _add_unread_modules(self, called: set[int], read: set[Weight], fetched: set[Weight]) -> None:
+        used = read | fetched
         for index in sorted(called & self._found.modules.keys()):
             module = self._found.modules[index]
             if module._modules or id(module) in self._compiled:
@@ -123,8 +125,10 @@ class Sites:
             weights = self._weights_among(list(module.parameters(recurse=False)))
             if library_of(module) not in KNOWN_LIBRARIES:
                 weights += self._weights_among(list(module.buffers(recurse=False)))
-                weights = [weight for weight in weights if weight not in read]
-            if read.isdisjoint(weights) and not all(weight.is_fixed for weight in weights):
+                if unchecked := [it for it in weights if it in read and not it.is_fixed]:
+                    self._site(module, "forward").unchecked = unchecked
+                weights = [weight for weight in weights if weight not in used]
+            if used.isdisjoint(weights) and not all(weight.is_fixed for weight in weights):
                 self._site(module, "forward").unseen = weights
 
     def _weights_among(self, tensors: list[Tensor]) -> list[Weight]:

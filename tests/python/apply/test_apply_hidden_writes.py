@@ -178,7 +178,8 @@ def test_an_extension_may_begin_to_write_after_the_recorded_pass(has_plan, kind,
 
 
 @pytest.mark.parametrize(
-    "forward", [count_by_extension, count_by_a_kept_address, count_by_the_data_of_a_view]
+    "forward",
+    [count_by_extension, count_by_extension_and_read, count_by_a_kept_address, count_by_the_data_of_a_view],
 )
 def test_a_plan_made_beforehand_keeps_such_a_write_too(forward, tmp_path):
     model = linears().insert(4, Lambda(forward, calls=nn.Parameter(torch.ones(64))))
