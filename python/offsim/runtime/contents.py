@@ -13,9 +13,6 @@ from offsim.recorder.recording import pipeline_members
 from offsim.runtime.quantized import is_quantized, parts_of
 from offsim.runtime.slots import overlapping
 
-# Their layers write to weights only through PyTorch's operators.
-KNOWN_LIBRARIES = "torch", "diffusers", "transformers", "peft", "bitsandbytes", "torchao"
-
 
 def library_of(module: nn.Module) -> str:
     return type(module).__module__.partition(".")[0]

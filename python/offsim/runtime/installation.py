@@ -274,19 +274,19 @@ class Installation:
         return site.fetches[done](partial(self._fetch, site, done + 1, method), args, kwargs)
 
     def _run(self, site: Site, method: Callable[..., Any], args: tuple[Any, ...], kwargs: Json) -> Any:
+        if site.compared:
+            with self.runner.interpreter.comparing(site.compared):
+                return self._run_module(site, method, args, kwargs)
+        return self._run_module(site, method, args, kwargs)
+
+    def _run_module(self, site: Site, method: Callable[..., Any], args: tuple[Any, ...], kwargs: Json) -> Any:
         if site.ordinary is not None:
             return self.runner.run_compiled(site.ordinary, method, args, kwargs)
         if site.casting:
             with cast_copies(site.module, site.casting):
                 return method(*args, **kwargs)
-        if site.unchecked:
-            weights, site.unchecked = site.unchecked, []
-            try:
-                return self._run(site, method, args, kwargs)
-            finally:
-                self.runner.find_unseen_writes(weights)
         if site.unseen:
-            with self.runner.using_unseen(site.unseen):
+            with self.runner.loans.holding(site.unseen):
                 return method(*args, **kwargs)
         return method(*args, **kwargs)
 

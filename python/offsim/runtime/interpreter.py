@@ -1,10 +1,11 @@
 """Carries out a Program's operations on real memory."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from offsim.errors import InputError
@@ -63,6 +64,7 @@ class Interpreter:
         self._filled: set[int] = set()
         self.bound: dict[Weight, None] = {}  # on the device, and not fixed
         self.kept: list[Weight] = []  # fixed beyond the plan
+        self._compared: list[Weight] = []  # see `comparing`
         self.unobserved: Callable[[], AbstractContextManager[None]] = nullcontext  # by a recording
         self.pool: Copies | None = None
         self.is_in_step = True  # the device is as the actions so far would leave it
@@ -236,6 +238,8 @@ class Interpreter:
         """Points a weight at a copy of it, until it is released."""
         weight.bind(slot)
         self.bound[weight] = None
+        if weight in self._compared:
+            self.take_snapshot(weight)
 
     def private_slot(self, weight: Weight) -> Slot:
         return Slot(weight.layout, self._device.allocate(weight.layout.nbytes, COMPUTE), is_private=True)
@@ -246,12 +250,28 @@ class Interpreter:
             with self.unobserved():
                 weight.snapshot = self.private_slot(weight).bytes().copy_(weight.slot.bytes())
 
+    @contextmanager
+    def comparing(self, weights: list[Weight]) -> Iterator[None]:
+        """For code that may write to them without a sign. The host waits for the device at its end."""
+        count = len(self._compared)
+        self._compared += weights
+        try:
+            for weight in filter(self.bound.__contains__, weights):
+                self.take_snapshot(weight)
+            yield
+        finally:
+            del self._compared[count:]
+        for weight in weights:
+            is_done = not weight.address_uses and weight not in self._compared
+            if is_done and weight in self.bound and self._was_written(weight):
+                torch.autograd.graph.increment_version(weight.tensor)
+
     def release(self, weight: Weight) -> None:
         """Sends a weight home, unless that would lose a write or part it from a view."""
         slot, home = weight.slot, weight.home
         if slot is None or home is None or weight.is_fixed:
             return
-        is_written = weight.was_written()
+        is_written = self._was_written(weight)
         if is_written and weight.is_exposed():  # what has its home cannot follow it to the device
             self._device.wait_until_idle()
             home.bytes().copy_(slot.bytes())
@@ -309,6 +329,12 @@ class Interpreter:
         for table in self._packs, self._blocks, self._views, self._slots, self._methods, self.bound:
             table.clear()
         self._reader = None
+
+    def _was_written(self, weight: Weight) -> bool:
+        if weight.snapshot is None:
+            return weight.was_written()
+        with self.unobserved():
+            return weight.was_written()
 
     def _make_resident(self, weight: Weight, slot: Slot) -> None:
         """What has its home cannot follow it to the device."""

@@ -166,18 +166,6 @@ class PassRunner:
         with self.loans.holding(self._weights_among(tensors)), self._as_ordinary(tensors):
             return method(*args, **kwargs)
 
-    @contextmanager
-    def using_unseen(self, weights: list[Weight]) -> Iterator[None]:
-        """For weights that no operator reads. Their module may hand them to a C++ extension."""
-        with self.loans.holding(weights):
-            for weight in weights:
-                if weight in self.interpreter.bound:
-                    self.interpreter.take_snapshot(weight)
-            yield
-            for weight in weights:
-                if weight in self.interpreter.bound and not weight.address_uses and weight.was_written():
-                    torch.autograd.graph.increment_version(weight.tensor)
-
     def find_unseen_writes(self, weights: list[Weight]) -> None:
         for weight in weights:
             if weight in self.interpreter.bound and weight.snapshot is None and weight.slot and weight.home:

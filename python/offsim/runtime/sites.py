@@ -9,7 +9,8 @@ from offsim.errors import InputError
 from offsim.files import Json
 from offsim.recorder.recording import OTHER_ENTRIES
 from offsim.runtime.casting import casting_hook
-from offsim.runtime.contents import KNOWN_LIBRARIES, Contents, library_of
+from offsim.runtime.contents import Contents
+from offsim.runtime.custom_layers import compared_places, is_custom
 from offsim.runtime.fetching.fetcher import Fetcher
 from offsim.runtime.hooks import Handler, Region, region_of, regions_below
 from offsim.runtime.matching import ADAPTER, Match
@@ -29,8 +30,8 @@ class Site:
     marker: int | None = None  # the module's id, if the program follows its calls
     regions: list[Region] = field(default_factory=list)  # through which its compiled code is entered
     ordinary: list[Tensor] | None = None  # what compiled or quantised code must find on the device
-    unseen: list[Weight] = field(default_factory=list)  # weights that it may hand to a C++ extension
-    unchecked: list[Weight] = field(default_factory=list)  # likewise, but compared only after its first call
+    unseen: list[Weight] = field(default_factory=list)  # no operator reads them, but an extension may
+    compared: list[Weight] = field(default_factory=list)  # an extension may write to them
     casting: Any | None = None  # diffusers' hook
     fetches: list[Handler] = field(default_factory=list)  # what brings it, or its experts, to the device
 
@@ -78,9 +79,8 @@ class Sites:
         self._add_special_modules()
         called = {marker[0] for it in routines for marker, _ in it.steps}
         fetched = {weight for layer in fetcher.layers for weight in layer.all_weights()}
-        unseen = set(lowered.get("given_to_extensions", ()))
-        read = {weight for tensor in program.read if (weight := found.weights[tensor]).name not in unseen}
-        self._add_unread_modules(called, read, fetched)
+        self._add_unread_modules(called, fetched | {found.weights[tensor] for tensor in program.read})
+        self._add_custom_modules()
         for module, handler in fetcher.handlers(index):
             if id(module) not in self._compiled:
                 self._site(module, "forward").fetches.append(handler)
@@ -116,20 +116,29 @@ class Sites:
                 if not all(weight.is_fixed for weight in self._weights_among(own)):
                     self._site(module, "forward").ordinary = own
 
-    def _add_unread_modules(self, called: set[int], read: set[Weight], fetched: set[Weight]) -> None:
-        used = read | fetched
-        for index in sorted(called & self._found.modules.keys()):
-            module = self._found.modules[index]
+    def _add_unread_modules(self, called: set[int], used: set[Weight]) -> None:
+        """A custom layer may be called where the plan has no calls, as when it all runs on demand."""
+        planned = {id(module) for index, module in self._found.modules.items() if index in called}
+        for module in self._contents.inventory.modules:
             if module._modules or id(module) in self._compiled:
                 continue
             weights = self._weights_among(list(module.parameters(recurse=False)))
-            if library_of(module) not in KNOWN_LIBRARIES:
+            if is_custom(module):
                 weights += self._weights_among(list(module.buffers(recurse=False)))
-                if unchecked := [it for it in weights if it in read and not it.is_fixed]:
-                    self._site(module, "forward").unchecked = unchecked
                 weights = [weight for weight in weights if weight not in used]
-            if used.isdisjoint(weights) and not all(weight.is_fixed for weight in weights):
-                self._site(module, "forward").unseen = weights
+            elif id(module) not in planned or not used.isdisjoint(weights):
+                continue
+            if not all(weight.is_fixed for weight in weights):
+                site = self._site(module, "forward")
+                site.unseen = site.compared = weights
+
+    def _add_custom_modules(self) -> None:
+        for index, places in compared_places(self._contents).items():
+            module = self._contents.inventory.modules[index]
+            weights = self._weights_among([it for place in places if (it := place.current()) is not None])
+            if not all(weight.is_fixed for weight in weights):
+                for method in ["forward"] if index else entries_of(module):
+                    self._site(module, method).compared = weights
 
     def _weights_among(self, tensors: list[Tensor]) -> list[Weight]:
         return [weight for tensor in tensors if (weight := self._owners.by_tensor.get(id(tensor)))]

@@ -46,7 +46,7 @@ class Weight:
         self.stays = False  # on the device, also once it is given other memory
         self.is_off_plan = False  # the plan's buffers may not have its values, so it is uploaded on demand
         self.views: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # of its home
-        self.snapshot: Tensor | None = None  # of its slot, from when its address was given out
+        self.snapshot: Tensor | None = None  # of its slot, from before a write that would leave no sign
         self.address_uses: list[AddressUse] = []  # since it was bound
         self.forgets_address = False  # the model has been seen to take it and not to keep it
         self.is_lent = False  # tensors from before the plan, which are no longer the weight, have its home
@@ -143,7 +143,8 @@ class Weight:
         is_written = self.tensor._version != self._bound_version
         self.tensor.__class__ = self._bound_class
         snapshot, self.snapshot = self.snapshot, None
-        return is_written or (snapshot is not None and not torch.equal(snapshot, self.slot.bytes()))
+        # In place, since torch.equal takes as much memory again on a GPU.
+        return is_written or (snapshot is not None and bool(snapshot.ne_(self.slot.bytes()).any()))
 
     def bind(self, slot: Slot) -> None:
         self._leave_slot()

@@ -12,10 +12,17 @@ from torch import nn
 
 import offsim
 from apply_helpers import CASES, PASSES, FakeCuda, Subject, expected_logs, host_waits, subject_of, uploads
+from offsim.runtime import custom_layers
 from offsim.runtime.automatic.decisions import own_plan
 from offsim.runtime.device import CudaDevice
 
 pytestmark = pytest.mark.filterwarnings("error::offsim.PlanWarning")
+
+
+@pytest.fixture(autouse=True)
+def known_models(monkeypatch):
+    """They call no extension, and comparing their weights would add operations to the program's."""
+    monkeypatch.setattr(custom_layers, "KNOWN_LIBRARIES", (*custom_layers.KNOWN_LIBRARIES, "observe_offload"))
 
 
 def run_and_compare(subject, plan, workload=None, **machine):

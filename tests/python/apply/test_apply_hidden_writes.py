@@ -157,24 +157,82 @@ def test_a_write_that_pytorch_does_not_count_is_kept(forward, device):
     assert model[4].calls.tolist() == [5] * 64
 
 
+@pytest.mark.parametrize("reader", ["extension", "operator", "operator after a child"])
 @pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
 @pytest.mark.parametrize("has_plan", [False, True])
-def test_an_extension_may_begin_to_write_after_the_recorded_pass(has_plan, kind, tmp_path):
+def test_an_extension_may_begin_to_write_after_the_recorded_pass(has_plan, kind, reader, tmp_path):
     def count_later(self, x):
+        if reader == "extension":
+            by_extension(self.calls)[:] += is_counting
+            return x * float(by_extension(self.calls)[0]) + self.bias
+        x = (self.child(x) if self._modules else x) * self.calls[:64]
         by_extension(self.calls)[:] += is_counting
-        return x * float(by_extension(self.calls)[0]) + self.bias
+        return x + self.bias
+
+    def layer():
+        child = {"child": nn.LayerNorm(64)} if reader == "operator after a child" else {}
+        return Lambda(count_later, calls=kind(torch.ones(4096)), bias=nn.Parameter(torch.ones(64)), **child)
 
     is_counting = False
-    layers = (
-        Lambda(count_later, calls=kind(torch.ones(4096)), bias=nn.Parameter(torch.ones(64))) for _ in range(8)
-    )
-    model = nn.Sequential(*layers)
+    model = nn.Sequential(*(layer() for _ in range(8)))
     plain, subject = copy.deepcopy(model), Subject(tmp_path, model, [lambda it: it(X)] * 3)
     with watched("cuda", model), subject.apply() if has_plan else offsim.apply(model, memory=4 * LAYER):
         check(model, plain)
         is_counting = True
         assert_close(model(X), plain(X))
     assert [layer.calls.tolist() for layer in model] == [[2] * 4096] * 8
+
+
+def late_writers(count, make_block=lambda layer: layer):
+    """Returns the model, and a list. While that has an item, each layer adds 1 to its 16 KiB of weights."""
+
+    @torch.compiler.disable
+    def count_later(self, x):
+        assert self.calls.device == x.device
+        by_extension(self.calls)[:] += len(switch)
+        return x * self.calls[:64]
+
+    switch = []
+    layers = (Lambda(count_later, calls=nn.Parameter(torch.ones(4096))) for _ in range(count))
+    return nn.Sequential(*map(make_block, layers)), switch
+
+
+@torch.no_grad()
+def test_an_extension_may_begin_to_write_inside_a_compiled_block():
+    model, switch = late_writers(8, lambda layer: nn.Sequential(layer, nn.ReLU()))
+    for block in model:
+        block.compile(backend="eager")
+    with offsim.apply(model, memory=4 * LAYER, device="cpu"):
+        check(model, torch.relu)
+        switch.append(True)
+        assert_close(model(X), torch.relu(X) * 2**8)
+    assert [block[0].calls.tolist() for block in model] == [[2] * 4096] * 8
+
+
+@torch.no_grad()
+def test_an_extension_may_begin_to_write_while_no_plan_fits(monkeypatch):
+    def refuse(*_):
+        raise offsim.NoPlanError("nothing fits")
+
+    monkeypatch.setattr("offsim.runtime.automatic.decisions.own_plan", refuse)
+    model, switch = late_writers(8)
+    with watched("cuda", model), offsim.apply(model, memory=12 * LAYER) as applied:
+        check(model, nn.Identity())
+        assert applied.plan is None
+        switch.append(True)
+        assert_close(model(X), X * 2**8)
+    assert [layer.calls.tolist() for layer in model] == [[2] * 4096] * 8
+
+
+@torch.no_grad()
+def test_the_copy_that_shows_such_a_write_counts_towards_the_memory():
+    model, _ = late_writers(8)
+    with watched("cuda", model) as gpu, offsim.apply(model, memory=4 * LAYER) as applied:
+        check(model, nn.Identity())
+        assert applied.plan is not None
+        assert gpu.peak_device_bytes <= 4 * LAYER
+    with pytest.raises(offsim.NoPlanError), offsim.apply(model, memory=3 * LAYER // 2, device="cpu"):
+        model(X)
 
 
 @pytest.mark.parametrize(

@@ -227,12 +227,6 @@ class AutomaticPlan(Applied):
             for each in decision.growth:
                 self._numbers.setdefault(each.form, len(self._numbers))
             lowered = PlanSource(decision.plan, None, None).lowered(self._compiled_blocks())
-            lowered["given_to_extensions"] = [
-                f"{each.form.component}.{name}".lstrip(".")
-                for each in decision.growth
-                for names in each.given_to_extensions
-                for name in names
-            ]
             self._take_off(is_final=False)
             try:
                 self._look_at_model()

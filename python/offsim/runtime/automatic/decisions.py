@@ -68,7 +68,7 @@ class Decider:
             return Decision()
         if memory is not None:
             memory -= max(*map(tables.unchosen_bytes, growth), *map(tables.passing_bytes, growth))
-            memory -= max(map(tables.snapshot_bytes, growth))
+            memory -= max(tables.snapshot_bytes[it.form.component] for it in growth)
             if memory <= self._limits.context_bytes:
                 raise NoPlanError("the device has no memory to spare")
         workload, options = (

@@ -25,9 +25,10 @@ from offsim.runtime.automatic.call_shapes import CallShape, cache_lengths, tenso
 from offsim.runtime.automatic.expert_reads import ExpertReads
 from offsim.runtime.automatic.limits import Limits
 from offsim.runtime.automatic.process_state import recording_state
-from offsim.runtime.automatic.recordings import EXTENSION, Form, RecordedPass
+from offsim.runtime.automatic.recordings import Form, RecordedPass
 from offsim.runtime.casting import diffusers_hooks
-from offsim.runtime.contents import KNOWN_LIBRARIES, Contents, library_of
+from offsim.runtime.contents import Contents
+from offsim.runtime.custom_layers import is_custom
 from offsim.runtime.device import COMPUTE
 from offsim.runtime.hooks import regions_below
 from offsim.runtime.installation import Installation, Invocation
@@ -37,7 +38,6 @@ from offsim.runtime.weights import Weight
 
 # Stands for a kernel that the dispatcher does not see, such as Triton's or a C++ extension's.
 UNSEEN_KERNEL = Kernel("unseen", "elementwise", "uint8", (1,), 0, 1, False, None)
-EXTENSION_KERNEL = Kernel(EXTENSION, "elementwise", "uint8", (1,), 0, 1, False, None)
 
 
 class FirstPass:
@@ -112,7 +112,8 @@ class FirstPass:
         return arguments, list(map(state_of, self._inventory.modules))
 
     def _check_memory(self, activation_bytes: int) -> None:
-        size = activation_bytes + sum(it.layout.nbytes for it in self._runner.interpreter.bound)
+        bound = self._runner.interpreter.bound
+        size = activation_bytes + sum(it.layout.nbytes * (1 if it.snapshot is None else 2) for it in bound)
         size += self._experts.device_bytes()
         self._least_bytes = max(self._least_bytes, size)
         self._limits.require(size + self._taken, f"this call, in {self._trace.location.lstrip('. ')},")
@@ -134,11 +135,11 @@ class FirstPass:
     def _inside(self, module: nn.Module) -> Iterator[None]:
         """A leaf or a compiled block finds all its weights on the device, however it reads them.
 
-        A module from outside KNOWN_LIBRARIES finds its own, and is checked for writes that no operator made.
+        A custom module finds its own.
         """
         trace, start = self._trace, len(self._trace.steps)
         self._is_in_block = id(module) in self._blocks
-        is_whole, is_known = self._is_in_block or not module._modules, library_of(module) in KNOWN_LIBRARIES
+        is_whole, is_known = self._is_in_block or not module._modules, not is_custom(module)
         names = self._names_in(module.modules() if is_whole else [] if is_known else [module])
         if id(module) in self._fused:
             self._experts.begin_call()
@@ -150,11 +151,11 @@ class FirstPass:
                 read = {name for step in steps if step[0] == "kernel" for name in step[2]}
                 unseen = [name for name in names if name not in read]
                 if unseen and is_whole:
-                    may_write = not is_known and not self._is_in_block
-                    trace.steps.append(("kernel", EXTENSION_KERNEL if may_write else UNSEEN_KERNEL, unseen))
+                    trace.steps.append(("kernel", UNSEEN_KERNEL, unseen))
                 elif unseen:
                     self.unfollowed.update(weight.name for weight in self._weights_of(unseen))
-                self._runner.find_unseen_writes(self._weights_of(unseen if is_known else names))
+                if is_known:  # a custom module is compared in every pass
+                    self._runner.find_unseen_writes(self._weights_of(unseen))
             if names and self._runner.loans.holders:
                 self._runner.loans.end_finished()
         finally:

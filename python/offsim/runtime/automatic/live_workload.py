@@ -16,6 +16,7 @@ from offsim.recorder.tensors import dtype_name
 from offsim.runtime.automatic.call_shapes import fingerprint
 from offsim.runtime.automatic.recordings import Form, RecordedPass
 from offsim.runtime.contents import Contents, immovable
+from offsim.runtime.custom_layers import compared_places
 from offsim.runtime.fetching.layers import is_expert_list
 
 # A quantised weight's scales are not worth an upload of their own below this share of its values.
@@ -57,6 +58,19 @@ def empty_workload() -> LiveWorkload:
     return LiveWorkload(_document("empty", "", [component], [stage]), [])
 
 
+def _largest_nested(modules: list[Json], sizes: dict[int, int]) -> int:
+    """The largest sum over modules that lie one inside another."""
+    below: dict[int, int] = {}
+
+    def visit(module: int) -> int:
+        if module not in below:
+            below[module] = 0  # a child may refer back to it
+            below[module] = sizes.get(module, 0) + max(map(visit, modules[module]["children"]), default=0)
+        return below[module]
+
+    return visit(0)
+
+
 class Tables:
     """The modules of a model, and the tensors that a plan may move. Make it while no plan is on the model."""
 
@@ -67,6 +81,7 @@ class Tables:
         self._ids: list[dict[str, list[int]]] = []  # of the tensors behind each weight
         self.fingerprints = {name: fingerprint(it.root) for name, it in components.items()}
         self.movable_bytes = 0
+        self.snapshot_bytes: dict[str, int] = {}  # by component; see Interpreter.comparing
         self._slices: dict[str, int] = {}  # of the fused tensors of experts
         unmoved = immovable(components.values())
         staying_bytes: dict[int, int] = {}
@@ -93,6 +108,11 @@ class Tables:
             ]
             self._components.append({"name": component or "model", "modules": modules, "tensors": tensors})
             self._ids.append(ids)
+            compared = {
+                module: sum(tensors[it]["bytes"] for at in places for it in ids[rows[at.tensor_id]["name"]])
+                for module, places in compared_places(contents).items()
+            }
+            self.snapshot_bytes[component] = _largest_nested(modules, compared)
         self.staying_bytes = sum(staying_bytes.values())
 
     def largest_weight(self) -> tuple[str, int]:
@@ -111,15 +131,6 @@ class Tables:
             if NUMBER.sub("", name) in kinds:
                 layers[name.rpartition(".")[0]] += sum(tensors[it]["bytes"] for it in ids[name])
         return max(layers.values(), default=0)
-
-    def snapshot_bytes(self, recorded: RecordedPass) -> int:
-        """Of the copy of a layer's weights that shows whether an extension has written to them."""
-        index = self._index[recorded.form.component]
-        tensors, ids = self._components[index]["tensors"], self._ids[index]
-        layers = (
-            [it for name in names for it in ids.get(name, ())] for names in recorded.given_to_extensions
-        )
-        return max((sum(tensors[it]["bytes"] for it in layer) for layer in layers), default=0)
 
     def routing(self, passes: Iterable[RecordedPass]) -> Json:
         """The planner's option for it. A pass that left out members of a list will call others next time."""

@@ -21,7 +21,6 @@ REPEATS = 4  # of a cycle of several calls: enough for a plan to see what reside
 LONGEST_RUN = 1000  # of calls; a plan for more would be the same
 MOST_RUNS = 256
 MOST_RECORDINGS = 32
-EXTENSION = "extension"  # a kernel that no operator shows, and that may write to its weights
 
 
 class Form(NamedTuple):
@@ -72,11 +71,6 @@ class RecordedPass:
     @cached_property
     def reads(self) -> set[str]:
         return {name for step in self.steps if step[0] == "kernel" for name in step[2]}
-
-    @cached_property
-    def given_to_extensions(self) -> list[list[str]]:
-        """The weights of each such kernel."""
-        return [it[2] for it in self.steps if it[0] == "kernel" and self.kernels[it[1]]["op"] == EXTENSION]
 
     @cached_property
     def _is_quadratic(self) -> bool:
