@@ -1,5 +1,7 @@
 #include "offsim/sim/plan/plan_builder.hpp"
 
+#include <map>
+
 #include "offsim/core/error.hpp"
 
 namespace offsim::planning {
@@ -34,8 +36,12 @@ std::vector<Plan> PlanBuilder::leanest() const {
 
 // Drafts a plan, and again with less of whatever the simulator finds it short of.
 std::optional<Trial> PlanBuilder::make_fit(DraftOptions& options, Bytes memory, Effort effort) const {
-  constexpr std::int64_t kDrafts = 8;
-  for (std::int64_t number = 1; number <= kDrafts; ++number) {
+  constexpr int kDrafts = 12;
+  std::map<const Bytes*, std::int64_t> shortages;  // one that comes back is met with more each time
+  const auto enlarge = [&](Bytes& reserve, Bytes missing) {
+    if (missing > Bytes(0)) reserve += missing * ++shortages[&reserve];
+  };
+  for (int number = 0; number < kDrafts; ++number) {
     std::optional<Plan> plan = drafter_.draft(options, memory - margin_ - machine_.context, effort);
     std::shared_ptr<const Program> program = plan ? lower_if_accepted(workload_, *plan) : nullptr;
     if (!program) break;
@@ -46,11 +52,11 @@ std::optional<Trial> PlanBuilder::make_fit(DraftOptions& options, Bytes memory, 
       const std::optional<std::size_t> stage = check.device->stage;
       if (stage && workload_.stages[*stage].component != ComponentId(index)) continue;
       if (options.packings[index] == Packing::Lean) return std::nullopt;
-      options.device_reserve[index] += check.device->missing * number;
+      enlarge(options.device_reserve[index], check.device->missing);
     }
-    options.pinned_reserve += check.pinned_over * number;
+    enlarge(options.pinned_reserve, check.pinned_over);
     if (check.ram_over > Bytes(0) && std::exchange(options.mapped, true))
-      options.ram_reserve += check.ram_over * number;
+      enlarge(options.ram_reserve, check.ram_over);
   }
   return std::nullopt;
 }
