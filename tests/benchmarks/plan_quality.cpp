@@ -14,6 +14,7 @@
 #include "offsim/core/parallel.hpp"
 #include "offsim/core/statistics.hpp"
 #include "offsim/sim/plan/planner.hpp"
+#include "offsim/sim/sweep.hpp"
 #include "offsim/workloads/load.hpp"
 #include "sim/raised_limits.hpp"
 
@@ -28,7 +29,8 @@ struct Limits {
 };
 
 // None where there is no plan, as for weights that loading converts in more RAM than there is.
-std::optional<double> gap_within(const Workload& workload, Machine machine, const Limits& limits) {
+std::optional<double> gap_within(const Workload& workload, Machine machine, const Limits& limits,
+                                 bool with_rivals) {
   Bytes weights;
   for (const TensorId tensor :
        workload.components[workload.stages[workload.repeated_stage].component].tensors)
@@ -39,19 +41,22 @@ std::optional<double> gap_within(const Workload& workload, Machine machine, cons
   machine.device_memory = find_plan(workload, machine).needs.memory.value() + share(limits.memory);
   if (limits.ram) machine.ram = machine.system_ram + machine.process_ram + share(*limits.ram);
   if (limits.pinned) machine.pinned_limit = share(*limits.pinned);
-  const PlanOutcome outcome = find_plan(workload, machine);
+  PlanRequest request{.live = !with_rivals};
+  if (with_rivals)
+    request.rivals = rivals_in(sweep_rivals(workload, machine, default_margin(machine)), machine);
+  const PlanOutcome outcome = find_plan(workload, machine, request);
   if (!outcome.plan) return std::nullopt;
   return 100 * (outcome.prediction.step.real() / outcome.bound.step.real() - 1);
 }
 
-void plan_gaps(benchmark::State& state, const char* gpu, const Limits& limits) {
+void plan_gaps(benchmark::State& state, const char* gpu, const Limits& limits, bool with_rivals) {
   const std::vector<std::string> names{"flux-dev",      "flux-kontext", "flux2-dev",  "hidream-i1",
                                        "hunyuan-video", "ltx-2",        "qwen-image", "sd15",
                                        "sdxl",          "wan-14b",      "wan22-a14b", "z-image-turbo"};
   while (state.KeepRunning()) {
     std::vector<std::optional<double>> found(names.size());
     for_each_in_parallel(names.size(), [&](std::size_t index) {
-      found[index] = gap_within(load_workload(names[index]), preset(gpu), limits);
+      found[index] = gap_within(load_workload(names[index]), preset(gpu), limits, with_rivals);
     });
     std::vector<double> gaps;
     for (std::size_t index = 0; index < names.size(); ++index) {
@@ -105,9 +110,13 @@ int main(int argc, char** argv) {
       {"ram_30", {0.1, 0.3}}, {"ram_70", {0.1, 0.7}}, {"pinned_10", {.memory = 0.1, .pinned = 0.1}}};
   for (const char* gpu : {"rtx-4090", "h100"}) {
     for (const auto& [name, limits] : grid) {
-      benchmark::RegisterBenchmark(fmt::format("gap/{}/{}", gpu, name).c_str(), plan_gaps, gpu, limits)
-          ->Iterations(1)
-          ->Unit(benchmark::kSecond);
+      // The command also tries the other runtimes' policies, and offsim.apply does not.
+      for (const bool with_rivals : {true, false}) {
+        const std::string label = fmt::format("gap/{}/{}/{}", with_rivals ? "plan" : "apply", gpu, name);
+        benchmark::RegisterBenchmark(label.c_str(), plan_gaps, gpu, limits, with_rivals)
+            ->Iterations(1)
+            ->Unit(benchmark::kSecond);
+      }
     }
   }
   benchmark::RunSpecifiedBenchmarks();
