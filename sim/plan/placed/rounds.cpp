@@ -45,31 +45,29 @@ class UploadClock {
 class RoundPlacer {
  public:
   RoundPlacer(std::span<const DenseKernel> kernels, DenseLimits limits)
-      : kernels_(kernels), placings_(kernels.size(), Placing::Cpu), room_(limits.resident), limits_(limits) {
-    for (const DenseKernel& kernel : kernels) sizes_.push_back(kernel.size);
-  }
+      : kernels_(kernels), placings_(kernels.size(), Placing::Cpu), room_(limits.resident), limits_(limits) {}
 
   // The last kernel is a model's output, which is large, and beside which no upload runs.
   void place(Rounds rounds, bool keeps_last) {
-    const std::size_t last = sizes_.size() - 1;
-    if (keeps_last && sizes_[last] <= room_) keep(last);
+    const std::size_t last = kernels_.size() - 1;
+    if (keeps_last && kernels_[last].size <= room_) keep(last);
     double all = 0;
-    for (std::size_t at = 0; at < last; ++at) all += sizes_[at].real();
+    for (std::size_t at = 0; at < last; ++at) all += kernels_[at].size.real();
     UploadClock clock(rounds.buffer);
     double passed = 0;
     for (std::size_t done = 0, at = 0; done < rounds.count; ++done) {
       const double reach = all * static_cast<double>(done + 1) / static_cast<double>(rounds.count);
       double due = room_.real() / static_cast<double>(rounds.count - done);
       bool is_on_gpu = true;
-      for (; at < last && passed + sizes_[at].real() / 2 <= reach; ++at) {
-        passed += sizes_[at].real();
+      for (; at < last && passed + kernels_[at].size.real() / 2 <= reach; ++at) {
+        passed += kernels_[at].size.real();
         if (!is_on_gpu) continue;
-        if (clock.stream_in_time(kernels_[at]) && sizes_[at] <= limits_.streamed) {
+        if (clock.stream_in_time(kernels_[at]) && kernels_[at].size <= limits_.streamed) {
           placings_[at] = Placing::Streamed;
-          limits_.streamed -= sizes_[at];
-        } else if (sizes_[at] <= room_ && sizes_[at].real() / 2 <= due) {
+          limits_.streamed -= kernels_[at].size;
+        } else if (kernels_[at].size <= room_ && kernels_[at].size.real() / 2 <= due) {
           keep(at);
-          due -= sizes_[at].real();
+          due -= kernels_[at].size.real();
         } else {
           is_on_gpu = false;
           clock.pass(rounds.buffer.real());
@@ -85,21 +83,22 @@ class RoundPlacer {
 
   [[nodiscard]] Bytes on_cpu() const {
     Bytes sum;
-    for (std::size_t at = 0; at < sizes_.size(); ++at)
-      sum += placings_[at] == Placing::Cpu ? sizes_[at] : Bytes();
+    for (std::size_t at = 0; at < kernels_.size(); ++at)
+      sum += placings_[at] == Placing::Cpu ? kernels_[at].size : Bytes();
     return sum;
   }
 
  private:
   void keep(std::size_t at) {
     placings_[at] = Placing::Resident;
-    room_ -= sizes_[at];
+    room_ -= kernels_[at].size;
   }
 
   // Of taking the kernel from the CPU, or of giving it to it.
   [[nodiscard]] Bytes cost_of_change(std::size_t at) const {
     const auto is_alike = [&](std::size_t other) {
-      return other >= sizes_.size() || (placings_[other] == Placing::Cpu) == (placings_[at] == Placing::Cpu);
+      return other >= kernels_.size() ||
+             (placings_[other] == Placing::Cpu) == (placings_[at] == Placing::Cpu);
     };
     return is_alike(at - 1) && is_alike(at + 1) ? limits_.handover : Bytes();
   }
@@ -109,7 +108,7 @@ class RoundPlacer {
   [[nodiscard]] std::optional<std::size_t> best_of(Placing placing, const Score& score) const {
     std::optional<std::size_t> best;
     double highest = 0;
-    for (std::size_t at = 0; at < sizes_.size(); ++at) {
+    for (std::size_t at = 0; at < kernels_.size(); ++at) {
       if (placings_[at] != placing || score(at) <= highest) continue;
       highest = score(at);
       best = at;
@@ -119,35 +118,37 @@ class RoundPlacer {
 
   void fill_room(Placing from) {
     const auto gain = [&](std::size_t at) {
-      return sizes_[at] > room_ ? 0
-                                : (sizes_[at] - (from == Placing::Cpu ? cost_of_change(at) : Bytes())).real();
+      return kernels_[at].size > room_
+                 ? 0
+                 : (kernels_[at].size - (from == Placing::Cpu ? cost_of_change(at) : Bytes())).real();
     };
     while (const auto at = best_of(from, gain)) keep(*at);
   }
 
   // One more of the CPU's stays if smaller ones, which are less together, can make way for it.
   void trade_for_last_room() {
-    const auto cheapness = [&](std::size_t at) { return 1 / (sizes_[at] + cost_of_change(at)).real(); };
+    const auto cheapness = [&](std::size_t at) {
+      return 1 / (kernels_[at].size + cost_of_change(at)).real();
+    };
     const std::optional<std::size_t> coming = best_of(Placing::Cpu, cheapness);
     if (!coming) return;
     RoundPlacer traded = *this;
-    Bytes gain = sizes_[*coming] - cost_of_change(*coming);
+    Bytes gain = kernels_[*coming].size - cost_of_change(*coming);
     traded.keep(*coming);
     while (traded.room_ < Bytes(0) && gain > Bytes(0)) {
       // The nearest to what is missing, with an excess counted double.
       const auto leaving = traded.best_of(Placing::Resident, [&](std::size_t at) {
-        const Bytes excess = sizes_[at] + traded.room_;
+        const Bytes excess = kernels_[at].size + traded.room_;
         return 1 / (std::max(excess * 2, Bytes() - excess) + traded.cost_of_change(at) + Bytes(1)).real();
       });
-      gain -= sizes_[leaving.value()] + traded.cost_of_change(*leaving);
+      gain -= kernels_[leaving.value()].size + traded.cost_of_change(*leaving);
       traded.placings_[*leaving] = Placing::Cpu;
-      traded.room_ += sizes_[*leaving];
+      traded.room_ += kernels_[*leaving].size;
     }
     if (gain > Bytes(0)) *this = std::move(traded);
   }
 
   std::span<const DenseKernel> kernels_;
-  std::vector<Bytes> sizes_;
   std::vector<Placing> placings_;
   Bytes room_;
   DenseLimits limits_;
