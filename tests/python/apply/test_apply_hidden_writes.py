@@ -210,6 +210,27 @@ def test_an_extension_may_begin_to_write_inside_a_compiled_block():
 
 
 @torch.no_grad()
+def test_a_compiled_block_may_give_its_childs_weight_to_an_extension():
+    @torch.compiler.disable
+    def count(norm):
+        by_extension(norm.weight)[:] += 1
+
+    def forward(self, x):
+        count(self.norm)
+        return self.linear(self.norm(x))
+
+    model = nn.Sequential(
+        *(Lambda(forward, norm=nn.LayerNorm(64), linear=nn.Linear(64, 64)) for _ in range(8))
+    )
+    for block in model:
+        block.compile(backend="eager")
+    with offsim.apply(model, memory=4 * LAYER, device="cpu"):
+        for _ in range(3):
+            model(X)
+    assert [block.norm.weight.tolist() for block in model] == [[4] * 64] * 8
+
+
+@torch.no_grad()
 def test_an_extension_may_begin_to_write_while_no_plan_fits(monkeypatch):
     def refuse(*_):
         raise offsim.NoPlanError("nothing fits")

@@ -135,7 +135,7 @@ class FirstPass:
     def _inside(self, module: nn.Module) -> Iterator[None]:
         """A leaf or a compiled block finds all its weights on the device, however it reads them.
 
-        A custom module finds its own.
+        A custom module finds its own. What it finds is checked for writes that no operator made.
         """
         trace, start = self._trace, len(self._trace.steps)
         self._is_in_block = id(module) in self._blocks
@@ -154,8 +154,7 @@ class FirstPass:
                     trace.steps.append(("kernel", UNSEEN_KERNEL, unseen))
                 elif unseen:
                     self.unfollowed.update(weight.name for weight in self._weights_of(unseen))
-                if is_known:  # a custom module is compared in every pass
-                    self._runner.find_unseen_writes(self._weights_of(unseen))
+                self._runner.find_unseen_writes(self._weights_of(unseen if is_known else names))
             if names and self._runner.loans.holders:
                 self._runner.loans.end_finished()
         finally:
